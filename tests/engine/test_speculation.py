@@ -1,14 +1,18 @@
 """Guesses change how many steps an answer takes, and nothing else."""
 
+import itertools
 import logging
+from collections import Counter
 
 import pytest
+import torch
 
-from manylora import ConfigError, EngineArgs
+from manylora import LLM, ConfigError, EngineArgs, SamplingParams, StructuredOutputsParams
 from manylora.config.engine import Speculation
+from tests.support.drafts import DEFAULT, always_drafting  # noqa: F401
 from tests.support.engine import Driver, random_prompt
-from tests.support.families import save_base
-from tests.support.tiny import reference_model
+from tests.support.families import open_base, save_base
+from tests.support.tiny import byte_tokenizer, reference_model
 
 SUFFIX = Speculation("suffix", 8, 2, 24)
 SIZES = {
@@ -44,18 +48,102 @@ def test_an_answer_that_repeats_an_earlier_one_is_the_same_in_fewer_steps(
             assert again[0].gap(reference_model(tiny_llama)) > 0.01
             assert again[1].largest_gap(reference_model(tiny_llama)) < 1e-3
             steps = driver.stats.steps - before.steps
-            assert steps >= 60 if "repetition_penalty" in own else steps < 40
+            assert steps < 40
 
 
-def test_a_recurrent_model_says_that_it_takes_no_guesses(tmp_path, caplog):
-    with Driver(
-        save_base("qwen3.5-text", "generate", tmp_path), device="cpu", speculation=SUFFIX
-    ) as driver:
-        first, again = (
-            driver.generate([(random_prompt(9, 0), None)], max_tokens=12)[0] for _ in range(2)
-        )
-        assert first.tokens == again.tokens and not driver.stats.drafted
-    assert "--speculative-config is not used" in caplog.text
+RECURRENT = ["qwen3.5-text", "nemotron", "lfm3", "qwen4", "granite4"]
+TWO_TOKENS = {"logit_bias": {40: 90, 41: 90}, "temperature": 10.0}
+"""Lookups are then often right, and often wrong."""
+
+
+def check_drafts_change_nothing(base, lengths, max_tokens, tolerance=1e-4, **settings):
+    work = [(random_prompt(length, 0), None, {"seed": length}) for length in lengths]
+    with Driver(base, speculation=SUFFIX._replace(shortest=1), **SIZES, **settings) as driver:
+        answers = driver.generate(work, max_tokens=max_tokens, **TWO_TOKENS)
+        assert 0 < driver.stats.accepted < driver.stats.drafted
+        answers += driver.generate([(each.prompt + each.tokens, None) for each in answers])
+    model = open_base(base, "generate")
+    assert max(answer.largest_gap(model) for answer in answers) < tolerance
+    return answers
+
+
+@pytest.mark.usefixtures("always_drafting")
+@pytest.mark.parametrize("family", RECURRENT)
+def test_a_recurrent_state_takes_rejected_drafts_back(family, tmp_path):
+    base = save_base(family, "generate", tmp_path)
+    *_, turn = check_drafts_change_nothing(base, [3, 30], 50, device="cpu")
+    assert turn.last.cached_tokens == 64  # from a snapshot that was taken between drafts
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("always_drafting")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
+@pytest.mark.parametrize("family", [*RECURRENT[:4], "gpt-oss", "glm4.7-flash"])
+def test_interpreted(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+    check_drafts_change_nothing(save_base(family, "generate", tmp_path), [3, 13], 12)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("always_drafting")
+@pytest.mark.parametrize("family", [*RECURRENT, "gpt-oss", "glm4.7-flash"])
+def test_through_graphs(family, tmp_path):
+    base = save_base(family, "generate", tmp_path)
+    check_drafts_change_nothing(base, [3, 30], 50, 2e-3, device="cuda", dtype="float32")
+
+
+@pytest.mark.usefixtures("always_drafting")
+def test_sampling_keeps_its_distribution(tiny_llama):
+    """The chance of every answer of four tokens out of two is known from transformers."""
+    prompt, allowed, count = [40, 41, 41, 40, 40, 41], (40, 41), 800
+    work = [(prompt, None, {"seed": seed}) for seed in range(count)]
+    with Driver(tiny_llama, speculation=DEFAULT, **SIZES | {"max_num_seqs": 3}) as driver:
+        answers = driver.generate(work, max_tokens=4, temperature=1.0, allowed_token_ids=allowed)
+        assert count / 4 < driver.stats.accepted < driver.stats.drafted
+    seen = Counter(tuple(answer.tokens) for answer in answers)
+    model, chi_square = reference_model(tiny_llama), 0
+    for tokens in itertools.product(allowed, repeat=4):
+        logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].detach()
+        chances = logits[:, list(allowed)].softmax(1)[range(4), torch.tensor(tokens) - 40]
+        expected = count * chances.prod()
+        chi_square += (seen[tokens] - expected) ** 2 / expected
+    assert chi_square < 37.7  # one time in a thousand, with 15 degrees of freedom
+
+
+@pytest.mark.usefixtures("always_drafting")
+def test_drafts_meet_grammars_penalties_and_bans(tiny_llama):
+    schema = {"type": "object", "additionalProperties": False, "required": ["first", "second"]}
+    schema["properties"] = {"first": {"enum": ["yes", "no"]}, "second": {"type": "boolean"}}
+    bias = {"logit_bias": {40: 15, 41: 15}}
+    kinds = [
+        {"structured_outputs": StructuredOutputsParams(json=schema)},
+        {"structured_outputs": StructuredOutputsParams(regex="(ab|ba){9}, and so on"), **bias},
+        {"presence_penalty": 0.5, "frequency_penalty": 0.2, "repetition_penalty": 1.1, **bias},
+        {"min_tokens": 20, "stop_token_ids": [41], **bias},
+        {"bad_words": ["aa"], "allowed_token_ids": byte_tokenizer().encode("ab")[-2:]},
+    ]
+    answers = []
+    for config in None, {"method": "none"}:
+        with LLM(str(tiny_llama), device="cpu", speculative_config=config) as llm:
+            for seed, own in enumerate(kinds):
+                before = llm.llm_engine.stats.accepted
+                params = SamplingParams(max_tokens=60, seed=seed, logprobs=1, **own)
+                answers.append(llm.generate("abab", params)[0].outputs[0])
+                assert (llm.llm_engine.stats.accepted > before) == (config is None), own
+    for drafted, plain in zip(answers, answers[len(kinds) :], strict=False):
+        assert drafted.token_ids == plain.token_ids
+        assert drafted.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)
+
+
+def test_what_a_grammar_forces_always_stands(tiny_llama):
+    text = "No token of this text came before."
+    params = SamplingParams(
+        max_tokens=60, structured_outputs=StructuredOutputsParams(choice=[text])
+    )
+    with LLM(str(tiny_llama), device="cpu") as llm:
+        assert llm.generate("?", params)[0].outputs[0].text == text
+        stats = llm.llm_engine.stats
+    assert stats.accepted == stats.drafted > 25 and stats.steps < 8
 
 
 @pytest.mark.parametrize(
@@ -76,7 +164,13 @@ def test_a_recurrent_model_says_that_it_takes_no_guesses(tmp_path, caplog):
             Speculation("suffix", 24, 2, 24),
             "disable_logprobs",
         ),
-        ({"method": "eagle3", "model": "a/drafter"}, None, "'eagle3', which is not used"),
+        ({"method": "eagle3", "model": "a/drafter"}, DEFAULT, "'eagle3', which is not used"),
+        ({"method": "none"}, None, ""),
+        (
+            {"model": "a/gemma-assistant", "num_speculative_tokens": 2},
+            DEFAULT._replace(method="mtp", head_tokens=2, assistant="a/gemma-assistant"),
+            "",
+        ),
     ],
 )
 def test_vllms_config_is_read(given, expected, logged, caplog):

@@ -72,7 +72,7 @@ def follow(tokenizer, grammar, wish):
         fill_masks([matcher], mask := np.zeros((1, matcher.words), np.int32))
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
         if len(allowed) == 1 and allowed != [END]:
-            assert matcher.needs_mask and not matcher.num_free_tokens
+            assert matcher.needs_mask and (grammar.source or not matcher.num_free_tokens)
             [token] = allowed
         elif wished:
             token = wished.pop(0)

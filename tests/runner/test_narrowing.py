@@ -22,7 +22,8 @@ class PlainStack(llama.Stack):
         x = self.embed_tokens(batch.token_ids, batch)
         residual = None
         for block in self.layers:
-            x, residual = block(x, residual, batch)
+            hidden, residual = block.mix(x, residual, batch)
+            x = block.finish(hidden, batch)
         return self.norm(x, batch, residual)
 
 

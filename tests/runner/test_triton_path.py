@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from manylora.kernels.cuda.attention import cudnn
+from manylora.kernels.mixers.attention import cudnn
 from manylora.layers import Batch
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Readout

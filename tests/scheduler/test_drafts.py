@@ -1,17 +1,31 @@
 """Where drafts come from, and that no draft, right or wrong, changes an answer or leaks a page."""
 
 import random
+from collections import Counter
 
 import pytest
 
 from manylora.config.engine import Speculation
 from manylora.protocol import PromptImage, Request, Sampling
-from manylora.scheduler.drafts.lookup import Drafter
+from manylora.scheduler.drafts.lookup import LookupProposer
+from manylora.scheduler.drafts.proposals import Proposal, Source
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.sequence import Sequence
 from tests.scheduler.test_scheduler import FakeEngine, adapter, next_token, random_run
 
 NGRAM, SUFFIX = Speculation("ngram", 6, 2, 4), Speculation("suffix", 6, 2, 8, 2.0)
+
+
+def draft(proposer, sequence, most):
+    proposal = proposer.propose(sequence, most)
+    return proposal.tokens if proposal else []
+
+
+def propose_by(guess, monkeypatch):
+    def propose(_, sequence, most):
+        return Proposal(len(sequence.tokens), guess(sequence, most), Source("test", 0.8))
+
+    monkeypatch.setattr(LookupProposer, "propose", propose)
 
 
 def sequence(prompt, answer=(), chosen=None, **owner):
@@ -34,7 +48,7 @@ def sequence(prompt, answer=(), chosen=None, **owner):
     ],
 )
 def test_the_longest_match_in_the_request_gives_the_drafts(tokens, drafts):
-    assert Drafter(NGRAM).draft(sequence(tokens), 3) == drafts
+    assert draft(LookupProposer(NGRAM), sequence(tokens), 3) == drafts
 
 
 def test_no_match_or_draft_runs_into_an_image():
@@ -43,31 +57,37 @@ def test_no_match_or_draft_runs_into_an_image():
         return sequence(tokens, images=images)
 
     ends_with_placeholders = [7, 7, 7, 1, 2, 3, 7, 7, 7]
-    assert Drafter(NGRAM).draft(sequence(ends_with_placeholders), 3) == [1, 2, 3]
-    assert Drafter(NGRAM).draft(with_images(ends_with_placeholders, (0, 3), (6, 9)), 3) == []
-    assert Drafter(NGRAM).draft(with_images([1, 2, 3, 7, 7, 9, 1, 2], (3, 5)), 3) == [3]
+    assert draft(LookupProposer(NGRAM), sequence(ends_with_placeholders), 3) == [1, 2, 3]
+    assert (
+        draft(LookupProposer(NGRAM), with_images(ends_with_placeholders, (0, 3), (6, 9)), 3) == []
+    )
+    assert draft(LookupProposer(NGRAM), with_images([1, 2, 3, 7, 7, 9, 1, 2], (3, 5)), 3) == [3]
 
 
 def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
-    drafter, own = Drafter(SUFFIX), {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"}
-    drafter.remember(sequence([1, 2, 3], [4, 5, 6, 7, 8], **own))
-    assert drafter.draft(sequence([9, 2, 3], **own), 6) == [4, 5, 6, 7]
-    assert drafter.draft(sequence([9, 3], [4, 5, 6], **own), 6) == [7, 8]
+    drafter, own = (
+        LookupProposer(SUFFIX),
+        {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"},
+    )
+    drafter.finish(sequence([1, 2, 3], [4, 5, 6, 7, 8], **own))
+    assert draft(drafter, sequence([9, 2, 3], **own), 6) == [4, 5, 6, 7]
+    assert draft(drafter, sequence([9, 3], [4, 5, 6], **own), 6) == [7, 8]
     for other in {"chosen": None}, {"chosen": adapter("b", 1)}, {"tenant": "u"}, {"cache_salt": ""}:
-        assert drafter.draft(sequence([9, 2, 3], **own | other), 6) == []
+        assert draft(drafter, sequence([9, 2, 3], **own | other), 6) == []
 
 
-@pytest.mark.parametrize("kind", ["full", "both"])
+@pytest.mark.parametrize("kind", ["full", "both", "recurrent"])
 def test_random_runs_with_drafts_that_are_often_right(kind, monkeypatch):
+    monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
     rng = random.Random(0)
 
-    def draft(_, sequence, most):
+    def guess(sequence, most):
         tokens = sequence.tokens.tolist()
         for _ in range(most):
             tokens.append(next_token(sequence.digest, tokens) if rng.random() < 0.8 else 1)
         return tokens[len(sequence.tokens) :]
 
-    monkeypatch.setattr(Drafter, "draft", draft)
+    propose_by(guess, monkeypatch)
     preemptions, hits, accepted = map(
         sum, zip(*(random_run(seed, kind, SUFFIX) for seed in range(16)), strict=True)
     )
@@ -75,7 +95,7 @@ def test_random_runs_with_drafts_that_are_often_right(kind, monkeypatch):
 
 
 def test_drafts_that_always_fail_become_rare(monkeypatch):
-    monkeypatch.setattr(Drafter, "draft", lambda _, sequence, most: [99] * most)
+    propose_by(lambda sequence, most: [99] * most, monkeypatch)
     limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
     engine.scheduler.add(
@@ -89,14 +109,14 @@ def test_drafts_that_always_fail_become_rare(monkeypatch):
 def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkeypatch):
     searched_at = []
 
-    def draft(_, sequence, most):
+    def guess(sequence, most):
         tokens = sequence.tokens.tolist()
         searched_at.append(length := len(tokens))
         for _ in range(most if length >= 400 else 0):
             tokens.append(next_token(sequence.digest, tokens))
         return tokens[length:]
 
-    monkeypatch.setattr(Drafter, "draft", draft)
+    propose_by(guess, monkeypatch)
     limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
     engine.scheduler.add(
@@ -107,3 +127,29 @@ def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkey
     assert sum(length < 400 for length in searched_at) < 80
     assert min(length for length in searched_at if length >= 400) < 408
     assert engine.scheduler.stats().accepted > 150
+
+
+def test_an_adapter_whose_drafts_fail_does_not_stop_anothers(monkeypatch):
+    drafted = Counter()
+
+    def guess(sequence, most):
+        tokens = sequence.tokens.tolist()
+        for _ in range(most):
+            tokens.append(next_token("right", tokens))
+        return tokens[len(sequence.tokens) :]
+
+    propose_by(guess, monkeypatch)
+    limits = Limits(
+        rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=2, max_speculative_batch=16
+    )
+    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
+    for name in "wrong", "right":
+        before = engine.scheduler.stats().drafted
+        params = Sampling(max_tokens=200)
+        engine.scheduler.add(
+            Request(id=name, token_ids=[1], params=params, adapter=adapter(name, 1))
+        )
+        while name not in engine.finished:
+            engine.turn()
+        drafted[name] = engine.scheduler.stats().drafted - before
+    assert drafted["wrong"] < 30 and drafted["right"] > 150

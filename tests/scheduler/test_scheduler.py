@@ -135,11 +135,12 @@ class FakeEngine:
 
     def forward(self, plan):
         assert len(plan.token_ids) <= self.limits.step_tokens
-        assert (
-            len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows) <= self.limits.rows
-        )
-        assert len(set(plan.rows)) == len(plan.rows) or set(plan.counts) == {1}
+        assert len(set(plan.rows)) == len(plan.rows) <= self.limits.rows
         self.page_table |= plan.cache.pages
+        for row, start, count, first in plan.cache.replays:
+            page = self.page_table[len(self.limits.pools) - 1, row, 0]
+            assert len(self.states[page]) == start + 1
+            self.states[page] += tuple(self.last_ids[first : first + count])
         for source, target in plan.cache.copies:
             self.states[target] = self.states[source]
         digests = []
@@ -160,9 +161,12 @@ class FakeEngine:
             self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
             for (span, _), token in zip(places, plan.token_ids.tolist(), strict=True)
         ]
+        self.last_ids = ids
         histories = [
             self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))
         ]
+        if plan.verifies:
+            return Result(tokens=list(self.verify(plan, histories)))
         wanted = places if plan.logit_indices is None else [places[i] for i in plan.logit_indices]
         assert len(wanted) == len(plan.ending) + sum(len(each.targets) for each in plan.scorings)
         tokens = []
@@ -181,6 +185,14 @@ class FakeEngine:
             for scoring in plan.scorings
         ]
         return Result(tokens=tokens, prompt_logprobs=scored)
+
+    def verify(self, plan, histories):
+        for span, start in enumerate(plan.starts):
+            [(digest, *context)] = {seen[span] for seen in histories}
+            stood = [next_token(digest, context[: start + 1])]
+            while context[start + len(stood) :][:1] == stood[-1:]:
+                stood.append(next_token(digest, context[: start + 1 + len(stood)]))
+            yield stood
 
     def layer(self, table, plan, digests, places, ids):
         """Each span's adapter and tokens, as one pool tells them.

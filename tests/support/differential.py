@@ -25,6 +25,7 @@ from manylora.api.inputs import read_input, tokenize_inputs, tokenize_options
 from manylora.engine.thread import ThreadChannel
 from manylora.tenancy.caller import OPERATOR
 from tests.support import adapter_kinds
+from tests.support.drafts import add_mtp, save_assistant
 from tests.support.families import FAMILIES, add_adapters, save_base
 from tests.support.formats import FORMATS, write_quantized
 from tests.support.tiny import byte_tokenizer, save_adapter
@@ -77,6 +78,7 @@ class Round:
         self.rng = random.Random(self.seed)
         self.base = self._make_base()
         self.adapters = [None, *self._make_adapters()]
+        self._head_config = self._add_draft_head()
         self.weights = {"a": 1, "b": self.rng.choice([1, 0.5]), "c": self.rng.choice([2, 3])}
         self._stems = [self._tokens(50), self._tokens(6) * 9]  # the second invites drafts
 
@@ -126,8 +128,20 @@ class Round:
             folders.append(save_adapter(plain, folder, target_modules=targets, **activated))
         return folders
 
+    def _add_draft_head(self):
+        if self.form:
+            return None
+        if self.family.startswith("qwen3.5"):
+            add_mtp(self.base)
+            return {"method": "mtp"}
+        if self.family in ("gemma4-small", "gemma4-large"):
+            save_assistant(self.base, self.folder / "assistant")
+            return {"method": "mtp", "model": str(self.folder / "assistant")}
+        return None
+
     def _start(self, overlap=False, **settings):
         roomy = {"kv_cache_memory_bytes": 2**23, "adapter_memory": 2**24, "max_num_seqs": 8}
+        roomy["speculative_config"] = {"method": "none"}
         args = AsyncEngineArgs(str(self.base), max_model_len=MAX_LENGTH, **roomy | settings)
 
         def channel(config, deliver):
@@ -150,9 +164,8 @@ class Round:
             "max_num_batched_tokens": rng.choice([16, 48, 200]),
             "overlap": self.device != "cpu" or rng.random() < 0.7,
         }
-        if self.seed % 2 == 0:
-            method = rng.choice(["ngram", "suffix"])
-            settings["speculative_config"] = {"method": method, "num_speculative_tokens": 3}
+        method = rng.choice([None, "ngram", "suffix"])
+        settings["speculative_config"] = self._head_config or (method and {"method": method})
         for nbytes in (int(2**14 * 1.4**power) for power in itertools.count()):
             settings["kv_cache_memory_bytes"] = nbytes
             try:

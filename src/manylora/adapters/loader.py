@@ -10,6 +10,7 @@ from manylora.adapters.config.spellings import respell
 from manylora.adapters.config.trained_class import check_trained_class
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.documents import read_document
+from manylora.adapters.draft_head import without_untrained_head
 from manylora.adapters.experts.forms import read_experts, take_experts, without_experts
 from manylora.adapters.keys import place
 from manylora.adapters.origin import scales_to_fold
@@ -56,6 +57,7 @@ def load_adapter(
     config = read_document(files, CONFIG_FILE, diagnostics) or {}
     check_quantization(config, base, diagnostics)
     check_trained_class(config, base, diagnostics)
+    base = without_untrained_head(base, tensors)
     all_sites = base.sites
     scales = None
     stored_scales = scales_to_fold(config, base, diagnostics)

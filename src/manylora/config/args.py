@@ -90,7 +90,7 @@ class EngineArgs(EngineSettings):
     speculative_config: dict[str, Any] | None = setting(
         None,
         parse_object,
-        'JSON such as {"method": "suffix"}: draft tokens from earlier ones',
+        'JSON such as {"method": "suffix"}: where draft tokens come from. "none" turns them off',
         "-sc",
     )
     max_logprobs: Annotated[int, whole_number(-1)] = setting(

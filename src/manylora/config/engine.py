@@ -27,7 +27,10 @@ _QUANTIZATION_NAMES = {
 
 class Speculation(NamedTuple):
     method: str
-    """`ngram` drafts from the request's own tokens, and `suffix` also from earlier answers."""
+    """`ngram` drafts from the request's own tokens, and `suffix` also from earlier answers.
+
+    `mtp` drafts as `ngram` does and with a draft head, and `auto` too if the checkpoint has one.
+    """
     tokens: int
     """The most draft tokens for a request in a step."""
     shortest: int
@@ -36,6 +39,10 @@ class Speculation(NamedTuple):
     """How many of the request's last tokens are compared."""
     factor: float = 1.0
     """For `suffix`: how many tokens are drafted for each token that matched."""
+    head_tokens: int = 0
+    """The most tokens that a head drafts."""
+    assistant: str | None = None
+    """A draft head that is a checkpoint of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

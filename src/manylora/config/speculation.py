@@ -1,4 +1,4 @@
-"""vLLM's --speculative-config, for the methods that need no draft model."""
+"""vLLM's --speculative-config, for lookups and for draft heads."""
 
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +12,9 @@ from manylora.config.settings import Positive
 from manylora.errors import ConfigError
 
 _Factor = Annotated[float, Meta(gt=0, description="a number above 0")]
+_HEAD_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "gemma4_mtp")
+_DEFAULT = Speculation("auto", tokens=12, shortest=1, longest=8, head_tokens=3)
+"""A short match is drafted from only for adapters whose short matches prove right."""
 
 
 class SpeculationChoice(NamedTuple):
@@ -53,20 +56,45 @@ class _SuffixOptions:
         )
 
 
+@dataclass(kw_only=True)
+class _HeadOptions:
+    num_speculative_tokens: Positive = _DEFAULT.head_tokens
+    model: str | None = None
+
+    def speculation(self) -> Speculation:
+        count = self.num_speculative_tokens
+        tokens = max(count, _DEFAULT.tokens)
+        return _DEFAULT._replace(
+            method="mtp", tokens=tokens, head_tokens=count, assistant=self.model
+        )
+
+
 def read_speculation(config: Any) -> SpeculationChoice:
     given = {name: value for name, value in parse_object(config or {}).items() if value is not None}
     if not given:
-        return SpeculationChoice(None)
-    model = given.pop("model", None)
-    method = given.pop("method", None) or model
-    if method not in ("ngram", "suffix"):
-        warning = (
-            f"--speculative-config asks for {method!r}, which is not used: only ngram and suffix "
-            "are."
-        )
-        return SpeculationChoice(None, warning)
+        return SpeculationChoice(_DEFAULT)
+    method = given.pop("method", None)
+    model = given.get("model")
+    if model in ("ngram", "suffix", *_HEAD_METHODS):  # vLLM also takes a method by this name
+        method = method or given["model"]
+        del given["model"]
+    elif method in (None, "draft_model") and "assistant" in str(model).lower():
+        method = "mtp"
 
-    kind = _NgramOptions if method == "ngram" else _SuffixOptions
+    kind: Any
+    if method == "none":
+        return SpeculationChoice(None)
+    if method in _HEAD_METHODS:
+        kind = _HeadOptions
+    elif method in ("ngram", "suffix"):
+        kind = _NgramOptions if method == "ngram" else _SuffixOptions
+    else:
+        warning = (
+            f"--speculative-config asks for {method or model!r}, which is not used: only ngram, "
+            "suffix, mtp and none are."
+        )
+        return SpeculationChoice(_DEFAULT, warning)
+
     known = {field.name for field in fields(kind)}
     options = kind(**{name: given[name] for name in given.keys() & known})
     violation = Constraints(kind).violation(options)

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from manylora.config.engine import EngineConfig, Speculation
+from manylora.config.engine import EngineConfig
 from manylora.engine.adapters import AdapterCommands
 from manylora.engine.grammars import GrammarCompiler
 from manylora.engine.inbox import Inbox
@@ -36,9 +36,10 @@ from manylora.protocol import (
     Update,
 )
 from manylora.runner.runner import Runner
-from manylora.scheduler.plan import Limits, Result
+from manylora.scheduler.plan import Result
 from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.step import ScheduledStep
+from manylora.text.matchers import follow_grammars
 from manylora.weights.sharding import Ranks
 
 logger = logging.getLogger(__name__)
@@ -74,9 +75,9 @@ class Engine:
         if self._overlap is None:
             self._overlap = self._runner.backend.asynchronous
 
-        limits = self._runner.limits
-        speculation = _usable_speculation(config, limits)
-        self._scheduler = Scheduler(limits, config.seed, config.online, speculation)
+        self._scheduler = Scheduler(
+            self._runner.limits, config.seed, config.online, config.speculation, follow_grammars
+        )
         self._adapters = AdapterCommands(self._runner, self._scheduler, self._inbox, emit)
         self._grammars = GrammarCompiler(
             self._inbox, self.info.vocab_size, on_ready=self._scheduler.add, on_error=self._reject
@@ -133,7 +134,7 @@ class Engine:
             # Sampling follows that commit, because grammars and penalties read its tokens.
             wait = self._runner.finish(forward, scheduler.sampling_inputs(step))
             self._in_flight = _InFlight(step, wait)
-            if not self._overlap or step.drafts:
+            if not self._overlap or step.drafts.is_awaited:
                 self._commit()
             elif scheduler.delays_next_plan(step):
                 self._runner.backend.wait_until_nearly_done()
@@ -269,15 +270,3 @@ class Engine:
 
 def _digest(request: Request) -> str | None:
     return request.adapter.ref.digest if request.adapter else None
-
-
-def _usable_speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
-    if not config.speculation or not limits.keeps_state:
-        return None
-    if any(pool.recurrent for pool in limits.pools):
-        logger.warning(
-            "--speculative-config is not used: a recurrent layer's state cannot take back a "
-            "rejected draft token."
-        )
-        return None
-    return config.speculation

@@ -20,6 +20,7 @@ from manylora.config.architectures import ModelRegistry
 from manylora.config.args import EngineArgs
 from manylora.engine.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.errors import EngineDeadError, ManyloraError, RequestError
+from manylora.frontend.assistant import with_assistant
 from manylora.frontend.checks import check_requests, paired
 from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.engine_params import check_task
@@ -94,7 +95,8 @@ class Frontend:
                 args.model, args.revision, weights=needs_weights, token=args.hf_token, cache=cache
             )
             config = args.engine_config(str(self.folder), ModelRegistry.registered())
-            self.config = with_rescaling(replace(config, online=not offline), args, cache)
+            config = with_assistant(replace(config, online=not offline), args, cache)
+            self.config = with_rescaling(config, args, cache)
 
             logger.info("Starting the engine")
             channel = channel or choose_channel(args, offline or ProcessChannel)

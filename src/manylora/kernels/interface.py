@@ -222,6 +222,8 @@ class Spans:
     """What each span adds to its positions to find their rows in the rotary table."""
     last_keys: np.ndarray | None = None
     """For each token, its own position, or the last of its image. None if no token looks ahead."""
+    verifies: bool = False
+    """Each span is a decoded token, followed by any draft tokens."""
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -245,7 +247,7 @@ class Spans:
     @cached_property
     def firsts(self) -> "Spans":
         """The same spans, cut to their first tokens."""
-        return replace(self, counts=np.ones_like(self.counts), last_keys=None)
+        return replace(self, counts=np.ones_like(self.counts), last_keys=None, verifies=False)
 
     def rotated_by_token(self) -> "Spans":
         """The same spans, for a rotary table that has one row for each token of the step."""

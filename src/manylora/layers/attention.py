@@ -50,7 +50,7 @@ class Attention(Mixer):
     ) -> None:
         super().__init__()
         self.heads = heads
-        self._rotary = rotary
+        self.rotary = rotary
         self._causal = causal
         self._gated = gated
         self._scale = scale or heads.size**-0.5
@@ -84,8 +84,8 @@ class Attention(Mixer):
             causal=self._causal,
             window=window,
             soft_cap=self._soft_cap,
-            rotary=self._rotary.table(context) if self._rotary else None,
-            query_gain=self._rotary.query_gain(context) if self._rotary else None,
+            rotary=self.rotary.table(context) if self.rotary else None,
+            query_gain=self.rotary.query_gain(context) if self.rotary else None,
             query_norm=self._norms[0].weights if self._norms else None,
             key_norm=self._norms[1].weights if self._norms else None,
             norms_values=self._norms_values,

@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     images: ImageFeatures | None = None
     angles: Tensor | None = None
     """A rotary table with a row for each token, in a step where positions have several axes."""
+    verifies: bool = False
+    """Whether the step has draft tokens, which recurrent layers may have to take back."""
 
     def with_images(self, embeddings: Tensor) -> Tensor:
         """Return the embeddings, with the images' features in place of their placeholders'."""

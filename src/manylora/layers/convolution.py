@@ -6,7 +6,7 @@ from torch import Tensor
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.convolution import CONVOLUTION, ConvolutionWeights
 from manylora.layers.batch import Batch
-from manylora.layers.mixer import Mixer, MixerSize
+from manylora.layers.mixer import MixerSize, RecurrentLayer
 from manylora.layers.state import Recurrent, State
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
@@ -14,7 +14,7 @@ from manylora.weights.sharding import Width
 from manylora.weights.sites import Site
 
 
-class Convolution(Mixer):
+class Convolution(RecurrentLayer):
     """A causal Conv1d of each channel alone, which no adapter changes; see `ConvolutionWeights`.
 
     Its inputs come `after` those columns of the product that it is given.
@@ -67,5 +67,5 @@ class Convolution(Mixer):
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(self.weights, history=tensors[0], page_table=page_table)
 
-    def forward(self, x: LinearOutput, batch: Batch) -> Tensor:
+    def advance(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
         return batch.kernels.mixer(CONVOLUTION).convolve(x, self.weights)

@@ -7,7 +7,7 @@ from manylora.errors import ConfigError
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.delta import DELTA, DeltaWeights
 from manylora.layers.batch import Batch
-from manylora.layers.mixer import Mixer, MixerSize
+from manylora.layers.mixer import MixerSize, RecurrentLayer
 from manylora.layers.norm import RMSNorm
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
@@ -17,7 +17,7 @@ from manylora.weights.sharding import Heads
 from manylora.weights.sites import Site
 
 
-class GatedDelta(Mixer):
+class GatedDelta(RecurrentLayer):
     """The gated delta rule, with the convolution before it and the gated norm after it.
 
     See `DeltaWeights`. `heads` counts the value heads, and the key heads that they share. The other
@@ -82,5 +82,5 @@ class GatedDelta(Mixer):
             self.weights, state=tensors[0], history=tensors[1], page_table=page_table
         )
 
-    def forward(self, x: LinearOutput, batch: Batch) -> Tensor:
+    def advance(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
         return batch.kernels.mixer(DELTA).recur(x, self.weights)

@@ -6,7 +6,7 @@ from torch import Tensor
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.mamba import MAMBA, MambaWeights
 from manylora.layers.batch import Batch
-from manylora.layers.mixer import Mixer, MixerSize
+from manylora.layers.mixer import MixerSize, RecurrentLayer
 from manylora.layers.norm import GroupNorm
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
@@ -16,7 +16,7 @@ from manylora.weights.sharding import Heads
 from manylora.weights.sites import Site
 
 
-class SelectiveScan(Mixer):
+class SelectiveScan(RecurrentLayer):
     """Mamba-2 after its convolution, with the gated norm; see `MambaWeights`.
 
     `heads` counts the heads, and the groups that they form. The other layers must be attributes of
@@ -72,7 +72,8 @@ class SelectiveScan(Mixer):
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(self.weights, state=tensors[0], page_table=page_table)
 
-    def forward(self, x: LinearOutput, convolved: Tensor, batch: Batch) -> Tensor:
+    def advance(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
+        [convolved] = more
         mamba = batch.kernels.mixer(MAMBA)
         y = mamba.scan(x, convolved, self.weights)
         return mamba.norm(y, self.weights, self._shared_mean_squares(y))

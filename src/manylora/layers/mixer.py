@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from manylora.kernels.interface import MixerKind
+from manylora.kernels.interface import LinearOutput, MixerKind
+from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
 from manylora.weights.sites import Site
+
+MOST_VERIFIED = 128
+"""No backend has more tokens in a step with drafts."""
 
 
 class MixerSize(NamedTuple):
@@ -33,6 +37,31 @@ class Mixer(Layer):
     def size(self, itemsize: int) -> MixerSize:
         """Return its size where a value takes `itemsize` bytes. It need not be loaded."""
         raise NotImplementedError
+
+
+class RecurrentLayer(Mixer):
+    """Keeps its inputs in a step with drafts, to advance its earlier state by those that stood."""
+
+    _inputs: tuple[Tensor, ...] = ()
+
+    def advance(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
+        """Advance the state by the step's tokens, and return their outputs."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
+        if not batch.verifies:
+            return self.advance(batch, x, *more)
+        inputs = x.total(), *more
+        if not self._inputs:  # made once, since CUDA graphs hold on to them
+            self._inputs = tuple(each.new_zeros(MOST_VERIFIED, each.shape[1]) for each in inputs)
+        for kept, each in zip(self._inputs, inputs, strict=True):
+            kept[: len(each)] = each
+        return self.advance(batch, LinearOutput(inputs[0]), *more)
+
+    def replay(self, batch: Batch) -> None:
+        """Advance by kept inputs. The batch's token ids are their indices."""
+        x, *more = (kept.index_select(0, batch.token_ids) for kept in self._inputs)
+        self.advance(batch, LinearOutput(x), *more)
 
 
 def mixer_weights(model: nn.Module) -> dict[MixerKind, list[Any]]:

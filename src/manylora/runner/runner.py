@@ -18,6 +18,7 @@ from manylora.config.engine import EngineConfig
 from manylora.errors import NoRoomError, NoRoomForTowerError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
+from manylora.models.loading.drafting import load_assistant, with_mtp
 from manylora.models.loading.sitemap import SiteMap
 from manylora.models.loading.spec import ModelSpec, read_model_spec
 from manylora.models.loading.towers import with_tower
@@ -68,6 +69,9 @@ class Runner:
         self._ranks = ranks
         self.device = choose_device(config, ranks)
         self.backend = choose_backend(config, self.device)
+        is_default = config.speculation and config.speculation.method == "auto"
+        if is_default and not self.backend.speculates_by_default:
+            self._config = replace(config, speculation=None)
         self._resources = contextlib.ExitStack()
         try:
             self._start(on_host_evict)
@@ -115,7 +119,7 @@ class Runner:
             adapter = self.arena.resident(digest) if digest else None
             groups.append(Group(adapter, first, stop))
             first = stop
-        spans = Spans(plan.rows, plan.starts, plan.counts, groups)
+        spans = Spans(plan.rows, plan.starts, plan.counts, groups, verifies=plan.verifies)
         images = None
         if self.images and plan.involves_images:
             spans, images = self.images.prepare(plan, spans)
@@ -138,7 +142,7 @@ class Runner:
 
         times = [time.monotonic()]
         with ProgressLog("Reading the model's config"):
-            model_spec = with_tower(read_model_spec(config), config)
+            model_spec = with_mtp(with_tower(read_model_spec(config), config), config)
         self._model = model_spec.model
         self._tower = model_spec.tower
         self._context = self._load_context(model_spec)
@@ -149,7 +153,7 @@ class Runner:
         self._model.check(self._context)
         last_sampled = torch.zeros(config.max_num_seqs, dtype=torch.int32, device=self.device)
         self._row_state = RowState(last_sampled)
-        self.task = self._choose_task()
+        self.task = self._choose_task(model_spec)
         times.append(time.monotonic())
 
         with ProgressLog("Measuring memory"):
@@ -162,6 +166,7 @@ class Runner:
         self._resources.callback(self.arena.close)
         with ProgressLog("Warming up kernels"):
             self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
+            self.task.start(self.limits, self.arena.tensor)
             self._start_images()
         if config.online:
             self.limits = replace(
@@ -193,12 +198,16 @@ class Runner:
             return RandomCheckpoint(self._config.seed, self.device, dtype)
         return FileCheckpoint(Path(self._config.model), model_spec.rename)
 
-    def _choose_task(self) -> RunnerTask:
-        if self._model.task == "generate":
-            return GenerateTask(
-                self._model, self._config, self._context, self._ranks, self.backend, self._row_state
-            )
-        return PoolingTask(self._model, self._config, self._context, self.backend)
+    def _choose_task(self, model_spec: ModelSpec) -> RunnerTask:
+        config = self._config
+        if self._model.task != "generate":
+            return PoolingTask(self._model, config, self._context, self.backend)
+        head = model_spec.mtp
+        if config.speculation and config.speculation.assistant:
+            head = load_assistant(model_spec, Path(config.speculation.assistant), self._context)
+        return GenerateTask(
+            self._model, config, self._context, self._ranks, self.backend, self._row_state, head
+        )
 
     def _divide_memory(self, num_sites: int) -> memory.MemoryBudgets:
         """Measure the largest step, and share out what it leaves. All ranks take the least."""
@@ -220,7 +229,6 @@ class Runner:
             limits,
             pools=self.task.allocate_cache(budgets.kv_cache),
             adapter_bytes=budgets.adapters,
-            max_speculative_batch=self.backend.max_speculative_batch,
             prefix_caching=config.enable_prefix_caching,
         )
         return budgets

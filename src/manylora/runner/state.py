@@ -1,6 +1,7 @@
 """The memory of the KV cache: a pool of pages and a page table for each group of like layers."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from manylora.layers.layer import Layer
 from manylora.layers.state import Paged, Recurrent, Shared
 from manylora.runner.copies import upload
 from manylora.runner.memory import Buffer
-from manylora.scheduler.plan import TYPICAL_LENGTH, CacheChanges, Pool
+from manylora.scheduler.plan import TYPICAL_LENGTH, CacheChanges, Pool, Replay
 
 _MAX_PAGES = 2**20
 """The most pages in a pool, however much memory there is."""
@@ -96,12 +97,14 @@ class StateMemory:
             owner = state.layer if isinstance(state, Shared) else layer
             layer.use_state(*given[owner])
 
-    def apply(self, changes: CacheChanges) -> None:
-        """Queue the updates of the page tables, and the copies of recurrent states."""
+    def apply(self, changes: CacheChanges, replay: Callable[[list[Replay]], None]) -> None:
+        """Queue the updates of the page tables, and the replays and copies of recurrent states."""
         if changes.pages:
             entries = np.array([(*place, page) for place, page in changes.pages.items()], np.int32)
             tables, rows, indices, pages = upload(entries.T, self._device)
             self._tables[tables, rows, indices] = pages
+        if changes.replays:
+            replay(changes.replays)
         for source, destination in changes.copies:
             self._states[destination].copy_(self._states[source])
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from manylora.errors import ErrorText, ManyloraError, Name, NumericalError
-from manylora.protocol import FinishReason, Update
+from manylora.protocol import FinishReason, Logprobs, Update
 from manylora.scheduler.cache.manager import CacheManager
 from manylora.scheduler.drafts.speculator import Speculator
 from manylora.scheduler.plan import NOT_FINITE, Result
@@ -66,24 +66,24 @@ class Committer:
                 self._fail_non_finite(sequence)
 
     def _commit_tokens(self, step: ScheduledStep, result: Result) -> None:
-        indices: Iterable[int] = range(len(result.tokens))
-        if self._speculator and step.drafts:
-            indices = self._speculator.verify(step, result)
-        for index in indices:
+        if self._speculator:
+            self._speculator.commit(step, result)
+        for index, tokens in enumerate(result.tokens):
             sequence = step.ending[index]
-            if sequence.finished:
-                continue
-            tokens = result.tokens[index]
-            if sequence.logprobs is not None and tokens[0] != NOT_FINITE:
-                sequence.logprobs += result.logprobs[index]
-            self._append_tokens(sequence, tokens)
+            if not sequence.finished:
+                self._append_tokens(sequence, tokens, result.logprobs.get(index, ()))
 
-    def _append_tokens(self, sequence: Sequence, tokens: list[int]) -> None:
+    def _append_tokens(
+        self, sequence: Sequence, tokens: list[int], logprobs: Iterable[Logprobs]
+    ) -> None:
+        unread = iter(logprobs)
         for token in tokens:
             if token == NOT_FINITE:
                 self._fail_non_finite(sequence)
                 return
             sequence.tokens.append(token)
+            if sequence.logprobs is not None:
+                sequence.logprobs.append(next(unread))
             if sequence.matcher:  # first, since a token drawn at a dead end must not end it well
                 try:
                     sequence.matcher.accept(token)

@@ -125,7 +125,14 @@ class Limits:
     paces_streams: bool = True
     """Whether that budget bounds a step while requests stream. With tenants, it always does."""
     max_speculative_batch: int = 0
-    """A decoding step of this many tokens takes little longer than one of a single token."""
+    """A decoding step of this many tokens takes up to twice as long as one of a single token.
+
+    It is 0 if the runner takes no drafts.
+    """
+    has_draft_head: bool = False
+    looks_ahead: bool = False
+    """Whether a token's entry in the cache also depends on the next token, as a draft head's does.
+    """
     adapter_bytes: int = 0
     prefix_caching: bool = True
     images: ImageRules = PLAIN_IMAGES
@@ -136,11 +143,22 @@ class Limits:
         return bool(self.pools)
 
 
+class Replay(NamedTuple):
+    """Tokens of the last step that a recurrent state must take again, from before its drafts."""
+
+    row: int
+    start: int
+    num_tokens: int
+    first_token: int
+    """Where they began in that step's flat batch."""
+
+
 class CacheChanges(NamedTuple):
-    """What the runner must do to the KV cache before a step."""
+    """What the runner must do to the KV cache before a step, in this order."""
 
     pages: dict[tuple[int, int, int], int]
     """New entries of the page tables, by pool, row and index."""
+    replays: list[Replay]
     copies: list[tuple[int, int]]
     """The source and destination pages of recurrent states to copy, in order."""
 
@@ -206,6 +224,12 @@ class Plan:
     """A step that has this may have no span at all."""
     rotary_shifts: Mapping[int, int] = field(default_factory=dict)
     """By row, what the images that end before its span add to its rotary positions."""
+    verifies: bool = False
+    """Every span ends, and all but its first token are drafts. Each token gives logits."""
+    num_head_drafts: int = 0
+    """How many tokens the draft head guesses after each span. Every span then ends."""
+    following_tokens: np.ndarray | None = None
+    """The token after each span, or LAST_SAMPLED, if the cache looks ahead."""
 
     @property
     def involves_images(self) -> bool:
@@ -217,11 +241,14 @@ class Result:
     """One step's output, in the order of the plan's `ending`."""
 
     tokens: Sequence[list[int]] = ()
+    """The drafts that stood, and then one more token."""
     logprobs: Mapping[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: Sequence[list[Logprobs]] = ()
     """These follow the plan's `scorings` instead."""
     pooled: Sequence[np.ndarray] = ()
     """A vector that has overflowed is NaN throughout."""
+    head_drafts: Sequence[list[int]] = ()
+    """What the draft head expects after `tokens`."""
 
 
 class ArenaUpload(NamedTuple):

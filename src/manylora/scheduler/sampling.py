@@ -1,6 +1,6 @@
 """Gathers what the sampler needs to know about a step's sequences, as arrays and plain data.
 
-A `row` here is a row of the step's logits, which is a position in the plan's `ending`.
+A `row` here is a row of the step's logits: one for each ending span, and one for each draft token.
 """
 
 from array import array
@@ -22,6 +22,13 @@ class LogitBias(NamedTuple):
     row: int
     tokens: np.ndarray
     values: np.ndarray
+
+
+class Constrained(NamedTuple):
+    """A grammar that masks one row, and a further row after each of the draft tokens."""
+
+    matcher: TokenConstraint
+    draft: list[int]
 
 
 class Penalty(NamedTuple):
@@ -50,7 +57,7 @@ class SamplingInputs:
     repetition_penalties: list[Penalty] = field(default_factory=list)
     count_penalties: list[Penalty] = field(default_factory=list)
     """Their strengths are the presence penalty and the frequency penalty."""
-    matchers: dict[int, TokenConstraint] = field(default_factory=dict)
+    matchers: dict[int, Constrained] = field(default_factory=dict)
     """Grammars by row. They write their masks straight into the sampler's pinned memory."""
     allowed_tokens: dict[int, np.ndarray] = field(default_factory=dict)
     """By row, one bit for each token, as far as the last that is allowed."""
@@ -107,23 +114,34 @@ class SamplingTable:
         """Return a step's inputs. The step before must be committed, and no later one planned."""
         plan = step.plan
         table_rows = plan.rows[plan.ending]
+        positions = (plan.starts + plan.counts)[plan.ending]
+        owners = step.ending
+        if plan.verifies:
+            spans = np.repeat(plan.ending, plan.counts)
+            table_rows = plan.rows[spans]
+            first_rows = np.cumsum(plan.counts) - plan.counts
+            positions = np.arange(len(spans)) + (plan.starts + 1 - first_rows)[spans]
+            owners = [step.ending[span] for span in spans]
         inputs = SamplingInputs(
             settings=self._settings.take(table_rows, axis=0),
             seeds=self._seeds[table_rows],
-            positions=(plan.starts + plan.counts)[plan.ending],
+            positions=positions,
         )
         if self._with_logprobs:
-            for row, sequence in enumerate(step.ending):
+            for row, sequence in enumerate(owners):
                 if sequence in self._with_logprobs:
                     inputs.logprobs.append((row, sequence.sampling))
         if self._suppressed:
-            for row, sequence in enumerate(step.ending):
+            for row, sequence in enumerate(owners):
                 if sequence in self._suppressed:
                     inputs.suppressed.setdefault(self._suppressed[sequence], []).append(row)
         if self._rules:
-            for row, sequence in enumerate(step.ending):
+            row = 0
+            for sequence in step.ending:
+                draft = step.drafts.tokens.get(sequence, [])
                 if sequence in self._rules:
-                    self._rules[sequence].add_to(inputs, row, sequence)
+                    self._rules[sequence].add_to(inputs, row, sequence, draft)
+                row += 1 + len(draft)
         return inputs
 
 
@@ -151,10 +169,20 @@ class _LogitRules:
             is_allowed = np.bincount(np.array(sampling.allowed_token_ids, np.int64)) > 0
             self._allowed_bits = np.packbits(is_allowed, bitorder="little")
 
-    def add_to(self, inputs: SamplingInputs, row: int, sequence: Sequence) -> None:
-        """Add what applies to the sequence's next token."""
-        sampling = sequence.sampling
+    def add_to(
+        self, inputs: SamplingInputs, row: int, sequence: Sequence, draft: list[int]
+    ) -> None:
+        """Add what applies to the sequence's next token, and to the one after each draft token."""
+        if sequence.matcher:
+            inputs.matchers[row] = Constrained(sequence.matcher, draft)
         tokens = sequence.tokens
+        self._add_row(inputs, row, sequence, tokens)
+        for later_row, token in enumerate(draft, row + 1):
+            tokens = tokens + array("I", [token])
+            self._add_row(inputs, later_row, sequence, tokens)
+
+    def _add_row(self, inputs: SamplingInputs, row: int, sequence: Sequence, tokens: array) -> None:
+        sampling = sequence.sampling
         num_generated = len(tokens) - sequence.num_prompt_tokens
 
         if sampling.logit_bias:
@@ -176,8 +204,6 @@ class _LogitRules:
             strengths = (sampling.presence_penalty, sampling.frequency_penalty)
             inputs.count_penalties.append(Penalty(row, history, strengths))
 
-        if sequence.matcher:
-            inputs.matchers[row] = sequence.matcher
         if self._allowed_bits is not None:
             inputs.allowed_tokens[row] = self._allowed_bits
 

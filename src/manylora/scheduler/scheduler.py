@@ -21,7 +21,7 @@ from manylora.protocol import FinishReason, Request, Stats, Update
 from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.cache.manager import CacheAdmission, CacheManager
 from manylora.scheduler.commit import Committer
-from manylora.scheduler.drafts.speculator import Speculator
+from manylora.scheduler.drafts.speculator import FollowGrammars, Speculator
 from manylora.scheduler.plan import Limits, Readout, Result
 from manylora.scheduler.policy.fair_share import FairShare
 from manylora.scheduler.policy.first_come import FirstCome
@@ -32,7 +32,7 @@ from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
 from manylora.scheduler.spans import fits_whole, take_span
-from manylora.scheduler.step import ScheduledStep, build_step
+from manylora.scheduler.step import NO_DRAFTS, ScheduledStep, build_step
 
 _LONG_STEP_TOKENS = 4096
 """A step of this many tokens counts as long, on a device with no measured prefill budget."""
@@ -47,6 +47,7 @@ class Scheduler:
         seed: int = 0,
         fair: bool = False,
         speculation: Speculation | None = None,
+        follow_grammars: FollowGrammars | None = None,
     ) -> None:
         self.cache = CacheManager(limits)
         self.residency = Residency(limits.adapter_bytes)
@@ -55,8 +56,8 @@ class Scheduler:
         self._queue = SchedulerQueue(self._policy)
         self._prefetcher = AdapterPrefetcher(self._policy, self._queue, self.residency, limits.rows)
         self._speculator: Speculator | None = None
-        if speculation:
-            self._speculator = Speculator(speculation, limits, self.cache)
+        if speculation and limits.max_speculative_batch:
+            self._speculator = Speculator(speculation, limits, self.cache, follow_grammars)
         self._sampling: SamplingTable | None = None
         if limits.readout is Readout.LAST_TOKEN:
             self._sampling = SamplingTable(limits.rows)
@@ -143,17 +144,17 @@ class Scheduler:
         prompts = self._schedule_prompts(prefilling, budget)
         room = self._limits.step_tokens - min(sum(count for _, count in prompts), allowed)
         decodes = self._schedule_decodes(decoding, room)
-        spans = decodes + prompts
-        if not spans:
+        if not decodes and not prompts:
             return None
 
+        drafts = NO_DRAFTS
+        if self._speculator and not prompts:
+            decodes, drafts = self._speculator.add_drafts(decodes)
         self._policy.charge(decodes, prompts)
         changes = self.cache.take_changes()
-        step = build_step(spans, self.residency.offset, changes, self._limits.readout)
+        step = build_step(decodes + prompts, drafts, self.residency.offset, changes, self._limits)
         self._num_steps += 1
         self._num_step_tokens += len(step.plan.token_ids)
-        if self._speculator:
-            return self._speculator.add_drafts(step)
         return step
 
     def sampling_inputs(self, step: ScheduledStep) -> SamplingInputs | None:

@@ -29,7 +29,7 @@ class TokenConstraint(Protocol):
 
     @property
     def num_free_tokens(self) -> int:
-        """How many of the next tokens are sure to need no mask."""
+        """How many of the next tokens are sure not to be forced by the thinking budget."""
 
     def accept(self, token: int) -> None:
         """Advance by a sampled token, or raise if the grammar has reached a dead end."""
@@ -110,15 +110,6 @@ class Sequence:
             if segment.digest:
                 return segment.start
         return 0
-
-    @property
-    def num_free_tokens(self) -> int:
-        """How many tokens can be sampled after `tokens` without knowing the ones between."""
-        if self.sampling.reads_history:
-            return 0
-        if self.matcher:
-            return self.matcher.num_free_tokens
-        return self.max_length
 
     def is_behind(self, other: "Sequence") -> bool:
         """Return whether this sequence follows another in the line of one group."""

@@ -1,8 +1,9 @@
 """Turns the spans that the scheduler has chosen into a plan for the runner."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import cast
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,12 +12,26 @@ from manylora.scheduler.plan import (
     LAST_SAMPLED,
     CacheChanges,
     EarlyEncoding,
+    Limits,
     Plan,
     PlannedImage,
     Readout,
     Scoring,
 )
 from manylora.scheduler.sequence import Sequence, Span
+
+
+class Drafts(NamedTuple):
+    """What speculation adds to a step that only decodes."""
+
+    tokens: Mapping[Sequence, list[int]] = MappingProxyType({})
+    num_from_head: int = 0
+    """How many tokens the head is to guess for the next step."""
+    is_awaited: bool = False
+    """Whether the next step needs this one's result to be planned: its lengths, or its tokens."""
+
+
+NO_DRAFTS = Drafts()
 
 
 @dataclass(frozen=True)
@@ -28,14 +43,18 @@ class ScheduledStep:
     """The sequence of each of the plan's ending spans."""
     scored: list[Sequence]
     """The sequence of each of the plan's scorings."""
-    drafts: Mapping[Sequence, list[int]] = field(default_factory=dict)
-    """Draft tokens. They leave lengths unknown, so no step may be planned before this one ends."""
+    drafts: Drafts = NO_DRAFTS
 
 
 def build_step(
-    spans: list[Span], arena_offset: Callable[[str], int], changes: CacheChanges, readout: Readout
+    spans: list[Span],
+    drafts: Drafts,
+    arena_offset: Callable[[str], int],
+    changes: CacheChanges,
+    limits: Limits,
 ) -> ScheduledStep:
-    """Lay the spans out as one flat batch, and count their tokens as scheduled."""
+    """Lay the spans out as one flat batch, and count their tokens but the drafts as scheduled."""
+    readout = limits.readout
     early_encoding = None
     if not spans[-1][1]:  # an empty span has used up the budget, so it comes last
         early_encoding = _plan_early_encoding(spans[-1][0])
@@ -54,6 +73,9 @@ def build_step(
     for index, (sequence, count) in enumerate(spans):
         start = sequence.num_scheduled
         stop = start + count
+        if sequence in drafts.tokens:
+            stop = start + 1
+            token_ids[offset + 1 : offset + count] = drafts.tokens[sequence]
         sequence.num_scheduled = stop
         if start < len(sequence.tokens):
             known = sequence.tokens[start:stop]
@@ -73,6 +95,9 @@ def build_step(
     pooling: list[Pooling] = []
     if readout is not Readout.LAST_TOKEN:
         pooling = cast(list[Pooling], [sequence.request.params for sequence, _ in spans])
+    logit_indices = None
+    if not drafts.tokens:
+        logit_indices = _logit_indices(readout, offset, span_counts, ending, scored_indices)
     plan = Plan(
         token_ids=token_ids,
         rows=np.array([sequence.row for sequence, _ in spans]),
@@ -80,15 +105,26 @@ def build_step(
         counts=span_counts,
         groups=groups,
         ending=ending,
-        logit_indices=_logit_indices(readout, offset, span_counts, ending, scored_indices),
+        logit_indices=logit_indices,
         cache=changes,
         scorings=scorings,
         pooling=pooling,
         images=images,
         early_encoding=early_encoding,
         rotary_shifts=rotary_shifts,
+        verifies=bool(drafts.tokens),
+        num_head_drafts=drafts.num_from_head,
+        following_tokens=_following_tokens(spans) if limits.looks_ahead else None,
     )
-    return ScheduledStep(plan, [spans[index][0] for index in ending_spans], scored)
+    return ScheduledStep(plan, [spans[index][0] for index in ending_spans], scored, drafts)
+
+
+def _following_tokens(spans: list[Span]) -> np.ndarray:
+    tokens = np.full(len(spans), LAST_SAMPLED, np.int32)
+    for index, (sequence, _) in enumerate(spans):
+        if sequence.num_scheduled < len(sequence.tokens):
+            tokens[index] = sequence.tokens[sequence.num_scheduled]
+    return tokens
 
 
 def _order_by_adapter(

@@ -3,9 +3,10 @@
 import functools
 import itertools
 import math
+import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -60,8 +61,14 @@ class _Parser:
     template: _Template
     number: int
     unsent: list[int] = field(default_factory=list)
-    state: ParserState = field(default=ParserState(is_accepting=False, error=""))
-    """What held at its last mask."""
+    states: deque[ParserState] = field(default_factory=deque)
+    """What held at each of its last masks that no token has been accepted under."""
+
+    def advance(self, draft: list[int]) -> Advance:
+        """Return the message that tells it of the tokens since the last one."""
+        tokens = self.unsent
+        self.unsent = []
+        return Advance(self.number, self.template.number, tokens, draft)
 
 
 class Matcher:
@@ -80,10 +87,8 @@ class Matcher:
 
     @property
     def num_free_tokens(self) -> int:
-        """How many of the next tokens are sure to need no mask."""
-        if self._parser is None and self._thinking:
-            return self._thinking.num_free_tokens
-        return 0
+        """How many of the next tokens are sure not to be forced by the thinking budget."""
+        return self._thinking.num_free_tokens if self._thinking else sys.maxsize
 
     @property
     def _forced_token(self) -> int | None:
@@ -95,59 +100,88 @@ class Matcher:
             self._thinking.accept(token)
         if self._parser is None:
             return
-        error = self._parser.state.error
+        states = self._parser.states
+        error = states.popleft().error if states else ""
         if error:
             cause = brief(error).partition("\n")[0]
             raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
         self._parser.unsent.append(token)
 
 
-def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
-    """Set the bit of each token that may come next, in a row for each matcher.
+def fill_masks(
+    matchers: Sequence[Matcher], masks: np.ndarray, drafts: Sequence[list[int]] = ()
+) -> None:
+    """Set the bit of each token that may come next, in a row for each matcher and each draft token.
 
     They must have the same number of words. Some bit of a row is always set, and `accept` then
     reports a dead end.
     """
-    by_process: dict[ParserProcess, list[int]] = {}
-    for row, matcher in enumerate(matchers):
-        if matcher._parser:
-            by_process.setdefault(matcher._parser.template.process, []).append(row)
-        else:
-            masks[row] = matcher._ends.valid
-    for process, rows in by_process.items():
+    drafts = drafts or [[]] * len(matchers)
+    bounds = [0, *itertools.accumulate(1 + len(draft) for draft in drafts)]
+    for process, indices in _by_process(matchers).items():
+        rows = [row for index in indices for row in range(bounds[index], bounds[index + 1])]
+        own = [(matchers[index], drafts[index]) for index in indices]
         if len(rows) == len(masks):  # the usual case, which needs no copy
-            _fill_from_grammars(process, matchers, masks)
+            _fill_from_grammars(process, own, masks)
         else:
             own_masks = masks[rows]
-            _fill_from_grammars(process, [matchers[row] for row in rows], own_masks)
+            _fill_from_grammars(process, own, own_masks)
             masks[rows] = own_masks
-    for row, matcher in enumerate(matchers):
+    for matcher, (first, stop) in zip(matchers, itertools.pairwise(bounds), strict=True):
+        if matcher._parser is None:
+            masks[first:stop] = matcher._ends.valid
         forced = matcher._forced_token
         if forced is not None:
-            _keep_only(forced, masks[row].view(np.uint8))
+            _keep_only(forced, masks[first].view(np.uint8))
+
+
+def follow_grammars(
+    matchers: list[Matcher], guesses: list[list[int]], most: int
+) -> list[tuple[list[int], frozenset[int]]]:
+    """Return for each matcher a draft that its grammar allows, and the indices that it forces."""
+    followed: dict[int, tuple[list[int], frozenset[int]]] = {}
+    for process, indices in _by_process(matchers).items():
+        advances = [_parser_of(matchers[index]).advance(guesses[index]) for index in indices]
+        followed.update(zip(indices, process.follow(advances, most), strict=True))
+    return [followed[index] for index in range(len(matchers))]
+
+
+def _parser_of(matcher: Matcher) -> _Parser:
+    assert matcher._parser
+    return matcher._parser
+
+
+def _by_process(matchers: Sequence[Matcher]) -> dict[ParserProcess, list[int]]:
+    """Return the indices of the matchers that have a grammar."""
+    indices: dict[ParserProcess, list[int]] = {}
+    for index, matcher in enumerate(matchers):
+        if matcher._parser:
+            indices.setdefault(matcher._parser.template.process, []).append(index)
+    return indices
 
 
 def _fill_from_grammars(
-    process: ParserProcess, matchers: Sequence[Matcher], masks: np.ndarray
+    process: ParserProcess, drafted: list[tuple[Matcher, list[int]]], masks: np.ndarray
 ) -> None:
-    parsers = [matcher._parser for matcher in matchers if matcher._parser]
-    advances = [Advance(each.number, each.template.number, each.unsent) for each in parsers]
+    advances = [_parser_of(matcher).advance(draft) for matcher, draft in drafted]
     states = process.advance(advances, masks)
+    owners = [matcher for matcher, draft in drafted for _ in range(1 + len(draft))]
 
     alike: dict[_Ends, list[int]] = {}
-    for row, matcher in enumerate(matchers):
+    for row, matcher in enumerate(owners):
         alike.setdefault(matcher._ends, []).append(row)
+        _parser_of(matcher).states.clear()
     for ends, rows in alike.items():
         ends.correct(masks, rows, [states[row].is_accepting for row in rows])
 
     has_any = np.any(masks.view(bool), 1)  # among booleans, it stops at the first
-    for row, parser in enumerate(parsers):
-        parser.unsent = []
-        parser.state = states[row]
-        if not parser.state.error and not has_any[row]:
-            parser.state = ParserState(False, _DEAD_END)
-        if parser.state.error:
-            masks[row] = matchers[row]._ends.valid
+    for row, matcher in enumerate(owners):
+        state = states[row]
+        if not state.error and not has_any[row]:
+            state = ParserState(False, _DEAD_END)
+        if state.error:
+            masks[row] = matcher._ends.valid
+        _parser_of(matcher).states.append(state)
 
 
 def _keep_only(token: int, mask: np.ndarray) -> None:

@@ -30,6 +30,8 @@ _PARSER_LIMITS: Any = {
     "step_lexer_fuel": 2_000_000,
 }
 _MASK_THREADS = 4
+_SEPARATORS = ('": "', '", "')
+"""What JSON usually has after a key and after a string. A grammar also allows other spacing."""
 
 
 class ParserError(Exception):
@@ -55,6 +57,13 @@ class Advance(NamedTuple):
     parser: int
     template: int
     tokens: list[int]
+    draft: list[int]
+    """Tokens that may follow, which the parser does not take."""
+
+
+class _Follow(NamedTuple):
+    advances: list[Advance]
+    most: int
 
 
 class ParserState(NamedTuple):
@@ -110,25 +119,39 @@ class ParserProcess:
         return reply
 
     def advance(self, advances: list[Advance], masks: np.ndarray) -> list[ParserState]:
-        """Advance each parser, and write the mask of its next token to its row of `masks`."""
+        """Advance each parser, and write the masks of its next token and after each draft token.
+
+        Returns the state at each row of `masks`.
+        """
         with self._lock:
             self._send([tuple(each) for each in advances])
             reply = _receive(self._connection)
             if isinstance(reply, str):
-                return [ParserState(False, reply)] * len(advances)
+                return [ParserState(False, reply)] * len(masks)
             unfilled = masks.data.cast("B")
             while unfilled:
                 count = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
                 if not count:
-                    return [ParserState(False, _ENDED)] * len(advances)
+                    return [ParserState(False, _ENDED)] * len(masks)
                 unfilled = unfilled[count:]
         return [ParserState(*state) for state in reply]
+
+    def follow(self, advances: list[Advance], most: int) -> list[tuple[list[int], frozenset[int]]]:
+        """Advance each parser. Return a draft that it allows, and the indices that it forces."""
+        with self._lock:
+            self._send(_Follow(advances, most))
+            reply = _receive(self._connection)
+        if isinstance(reply, str):  # the next mask reports it
+            return [([], frozenset())] * len(advances)
+        return reply
 
     def free_with(self, owner: object, number: int) -> None:
         """Drop a parser or a template once its owner has been collected."""
         weakref.finalize(owner, self._freed.append, number)
 
-    def _send(self, message: _Prepare | list[tuple], reply_to: Connection | None = None) -> None:
+    def _send(
+        self, message: _Prepare | _Follow | list[tuple], reply_to: Connection | None = None
+    ) -> None:
         freed = [self._freed.popleft() for _ in range(len(self._freed))]
         try:
             self._connection.send((message, freed))
@@ -170,6 +193,7 @@ class _Parsers:
         spec["added_tokens"].append(end_token)
         size = max(vocab_size, end + 1)
         self._tokenizer = LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=end)
+        self._separators = [self._tokenizer.tokenize_str(text) for text in _SEPARATORS]
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
         self._parsers: dict[int, Any] = {}
         self._copying = threading.Lock()
@@ -189,6 +213,8 @@ class _Parsers:
             if isinstance(message, _Prepare):
                 reply_to = Connection(recv_handle(connection))
                 threading.Thread(target=self._prepare, args=[message, reply_to]).start()
+            elif isinstance(message, _Follow):
+                connection.send([self._follow(each, message.most) for each in message.advances])
             else:
                 states, masks = self._advance(message)
                 connection.send(states)
@@ -218,17 +244,57 @@ class _Parsers:
         with self._copying:
             self._parsers[parser] = self._parsers[template].deep_copy()
 
+    def _fed(self, number: int, template: int, tokens: list[int]) -> Any:
+        if number not in self._parsers:
+            self._copy(template, number)
+        parser = self._parsers[number]
+        for token in tokens:
+            parser.consume_token(token)
+        return parser
+
+    def _follow(self, advance: Advance, most: int) -> tuple[list[int], frozenset[int]]:
+        """Take what the grammar forces, and else what it allows of the guess, or a separator."""
+        parser = self._fed(advance.parser, advance.template, advance.tokens).deep_copy()
+        guess = advance.draft
+        draft: list[int] = []
+        forced: set[int] = set()
+        has_separator = False
+        while len(draft) < most and not parser.is_stopped():
+            tokens = parser.compute_ff_tokens()
+            if tokens:
+                forced.update(range(len(draft), len(draft) + len(tokens)))
+                has_separator = False
+            elif guess and parser.validate_tokens(guess[:1]):
+                tokens = guess[:1]
+            elif not has_separator:
+                tokens = self._separator(parser)
+                has_separator = True
+            if not tokens or parser.try_consume_tokens(tokens) < len(tokens):
+                break
+            draft += tokens
+            guess = guess[len(tokens) :] if guess[: len(tokens)] == tokens else []
+        return draft[:most], frozenset(forced)
+
+    def _separator(self, parser: Any) -> list[int]:
+        for tokens in self._separators:
+            count = parser.validate_tokens(tokens)
+            if count:
+                return tokens[:count]
+        return []
+
     def _advance(self, advances: list[tuple]) -> tuple[list[tuple[bool, str]], np.ndarray]:
         from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
         parsers = []
-        for number, template, tokens in advances:
-            if number not in self._parsers:
-                self._copy(template, number)
-            parser = self._parsers[number]
-            for token in tokens:
-                parser.consume_token(token)
+        for number, template, tokens, draft in advances:
+            parser = self._fed(number, template, tokens)
             parsers.append(parser)
+            for token in draft:
+                # Copies, since not every grammar can roll back. Past a token that the grammar
+                # rules out, no mask is used.
+                parser = parser.deep_copy()
+                parser.try_consume_tokens([token])
+                parsers.append(parser)
         masks = allocate_token_bitmask(len(parsers), self._tokenizer.vocab_size)
         rows = [(parser, row) for row, parser in enumerate(parsers)]
         fill_next_token_bitmask_par(self._executor, rows, masks)

@@ -56,6 +56,7 @@ class TritonKernels:
     ) -> None:
         sections = capacity.split(buffer)
         self.sections = sections
+        self.verifies = capacity.verifies
         self._workspace = workspace
 
         self.narrowed: tuple[Tensor, TritonKernels] | None = None

@@ -6,6 +6,8 @@ import numpy as np
 
 ITEM = 8
 """The integers in one item of a list, with its padding."""
+NO_ITEMS = (np.zeros(0, np.int64),)
+"""An empty list of any kind."""
 
 
 def divide_up(counts: Any, size: int) -> Any:

@@ -20,6 +20,7 @@ class StepSize(NamedTuple):
     prompts: int
     """The spans that have several tokens, or all of them if there is no cache."""
     has_adapters: bool
+    verifies: bool
 
 
 class MixerStep(NamedTuple):

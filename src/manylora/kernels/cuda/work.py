@@ -61,6 +61,8 @@ class StepKind(enum.Enum):
     """Every span is one token, and adapters have more of them than a small tile holds."""
     SHARED = enum.auto()
     """Every span is one token, and a few adapters have them all."""
+    VERIFY = enum.auto()
+    """Every span is one token and its drafts."""
 
 
 class Sections(NamedTuple):
@@ -138,6 +140,7 @@ class Capacity:
     """The inner step of one token for each span. Its token ids are their indices in this step."""
     expert_rank: int = 0
     """The largest rank on experts, if the step runs outside graphs. It allows a faster kernel."""
+    verifies: bool = False
 
     @cached_property
     def _slices(self) -> list[slice]:
@@ -238,6 +241,7 @@ class Work:
             scratch=self._lora.scratch,
             narrowed=self._narrowed.needs if self._narrowed else None,
             expert_rank=max(expert_ranks, default=0),
+            verifies=spans.verifies,
         )
 
     def write(
@@ -301,6 +305,8 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
 
 
 def step_kind(spans: Spans, geometry: Geometry) -> StepKind:
+    if spans.verifies:
+        return StepKind.VERIFY
     if spans.tokens > len(spans.counts) or not geometry.paged:
         return StepKind.PREFILL
     if lora_mode(spans, geometry) != LoraMode.LORA:

@@ -58,11 +58,13 @@ class Workspace:
     With `paged`, sequences keep state between steps. Without, each span is a whole sequence.
     """
 
-    def __init__(self, arena: Tensor, rows: int, paged: bool) -> None:
+    def __init__(self, arena: Tensor, rows: int, paged: bool, most_verified: int = 0) -> None:
         device = arena.device
         self.arena = arena
         self.rows = rows
         self.paged = paged
+        self.most_verified = most_verified
+        """The most tokens in a step that verifies drafts."""
         self.device_info = read_device_info(device)
         self.rounds_early = False
         """Whether norms and activations also write their output in FP8, for the next product."""

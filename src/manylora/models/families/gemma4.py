@@ -2,6 +2,7 @@
 per-layer embeddings.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -69,7 +70,7 @@ class SelfAttention(nn.Module):
         if weights.stores:
             stored[self._kind] = heads
         return self.o_proj(
-            self.attention.attend(heads, batch, None if weights.stores else stored[self._kind]),
+            self.attention.attend(heads, batch, None if weights.stores else stored.get(self._kind)),
             batch,
         )
 
@@ -162,7 +163,15 @@ class BlockWithExperts(Block):
 
 
 class Stack(nn.Module):
-    def __init__(self, config: Any, traits: Traits, block: type[Block]) -> None:
+    """`lenders` has, by their kind, another model's layers whose keys this one's may share."""
+
+    def __init__(
+        self,
+        config: Any,
+        traits: Traits,
+        block: type[Block],
+        lenders: Mapping[str, Attention] | None = None,
+    ) -> None:
         super().__init__()
         width = config.hidden_size
         kinds = config.layer_types
@@ -181,7 +190,7 @@ class Stack(nn.Module):
             self.per_layer_projection_norm = RMSNorm(self._per_layer, config.rms_norm_eps)
         configs = {kind: config.per_layer_config[kinds.index(kind)] for kind in kinds}
         rotaries = {kind: Rotary(own, own.head_dim, kind) for kind, own in configs.items()}
-        latest: dict[str, Attention] = {}
+        latest = dict(lenders or {})
         self.layers = nn.ModuleList()
         for layer, kind in enumerate(kinds):
             shares = layer >= len(kinds) - config.num_kv_shared_layers
@@ -197,9 +206,12 @@ class Stack(nn.Module):
             wide = shares and config.use_double_wide_mlp
             self.layers.append(block(config, replace(traits, mlp_multiple=1 + wide), attention))
         self.norm = RMSNorm(width, config.rms_norm_eps)
+        self.lenders = latest
 
     def forward(self, batch: Batch) -> Tensor:
-        x = batch.with_images(self.embed_tokens(batch.token_ids, batch))
+        return self.run(batch.with_images(self.embed_tokens(batch.token_ids, batch)), batch)
+
+    def run(self, x: Tensor, batch: Batch) -> Tensor:
         stored = dict[str, Tensor]()
         inputs = self._per_layer_inputs(x, batch) if self._per_layer else [None] * len(self.layers)
         for block, own_input in zip(self.layers, inputs, strict=True):

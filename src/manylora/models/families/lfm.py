@@ -39,7 +39,7 @@ class ShortConvolution(nn.Module):
         self.out_proj = Linear(channels, config.hidden_size, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.out_proj(self.conv(self.in_proj(x, batch), batch), batch)
+        return self.out_proj(self.conv(batch, self.in_proj(x, batch)), batch)
 
 
 def _qkv(config: Any, heads: Heads, bias: bool) -> Linear:

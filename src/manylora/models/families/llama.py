@@ -248,6 +248,7 @@ class Llama(Decoder):
         if getattr(config, "is_causal", None) is False:
             traits = replace(traits, causal=False)
         super().__init__(config, task, causal=traits.causal)
+        self.traits = traits
         stack = self._stack(config, traits)
         self.model = stack if whole is config else multimodal.LanguageModel(stack, whole)
         self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)

@@ -49,5 +49,5 @@ class Mamba2(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         projected = self.in_proj(x, batch)
-        scanned = self.scan(projected, self.conv1d(projected, batch), batch)
+        scanned = self.scan(batch, projected, self.conv1d(batch, projected))
         return self.out_proj(scanned, batch)

@@ -43,7 +43,7 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = Linear(values, config.hidden_size)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.out_proj(self.delta(self.in_proj(x, batch), batch), batch)
+        return self.out_proj(self.delta(batch, self.in_proj(x, batch)), batch)
 
 
 class Qwen3_5(Llama):

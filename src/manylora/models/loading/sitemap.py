@@ -41,7 +41,11 @@ def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
 
 class SiteMap:
     def __init__(
-        self, model: nn.Module, checkpoint: Checkpoint, tower: Tower | None = None
+        self,
+        model: nn.Module,
+        checkpoint: Checkpoint,
+        tower: Tower | None = None,
+        mtp: nn.Module | None = None,
     ) -> None:
         foreign = [name for name, _ in model.named_parameters()]
         if foreign:
@@ -52,7 +56,8 @@ class SiteMap:
             )
         self._checkpoint = checkpoint
         self._layers: list[tuple[Layer, list[Site]]] = []
-        for path, layer in model.named_modules():
+        in_mtp = mtp.named_modules(prefix="mtp") if mtp else ()
+        for path, layer in (*model.named_modules(), *in_mtp):
             if isinstance(layer, Layer):
                 missing = layer.optional and not checkpoint.has(f"{path}.weight")
                 self._layers.append(

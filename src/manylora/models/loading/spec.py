@@ -9,6 +9,7 @@ import torch
 
 from manylora.config.engine import EngineConfig, Rescaling
 from manylora.errors import ConfigError
+from manylora.models.drafting.head import DraftHead
 from manylora.models.loading import configs
 from manylora.models.loading.families import choose_task, find_family, is_built_in, is_own_type
 from manylora.models.loading.own_code import check_auto_map, served_classes
@@ -40,18 +41,22 @@ class ModelSpec:
     config: Any
     """The whole model's config, of which `model.config` may be only the language model's part."""
     tower: Tower | None = None
+    mtp: DraftHead | None = None
+    """A draft head among the checkpoint's own tensors."""
 
     def rename(self, key: str) -> str | None:
         """The name here of a checkpoint's tensor, or None if it has no use."""
         if self.tower and self.tower.owns(key):
             return self.tower.rename(key)
+        if self.mtp and key.startswith("mtp."):
+            return key
         return self.model.rename(key)
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
         model = self.model
         checkpoint = Checkpoint(tensors, self.quant_config)
-        sites = SiteMap(model, checkpoint, self.tower)
+        sites = SiteMap(model, checkpoint, self.tower, self.mtp)
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
             stored = checkpoint.open("lm_head.weight", (head.outputs, head.inputs))[:]
@@ -65,7 +70,7 @@ class ModelSpec:
                     "both."
                 )
                 model.lm_head.untie()
-                sites = SiteMap(model, checkpoint, self.tower)
+                sites = SiteMap(model, checkpoint, self.tower, self.mtp)
         unused = (*model.unused, *_draft_modules(model))
         if self.tower:
             unused = (*(name for name in unused if not self.tower.owns(name)), *self.tower.unused)

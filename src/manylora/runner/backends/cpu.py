@@ -1,6 +1,8 @@
 """The CPU backend: each step is done when `run` returns."""
 
+import copy
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from manylora.kernels.cpu.lora import add_head_lora
 from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
 from manylora.kernels.formats import Dense, QuantizedMatrix
 from manylora.kernels.interface import AddLora, Group, Spans, Weight
-from manylora.layers import Batch
+from manylora.layers import Batch, Linear
 from manylora.models.model import Model
 from manylora.models.towers.tower import Tower
 from manylora.runner.backends.cpu_threads import ThreadCount
@@ -34,7 +36,7 @@ def _pack_plain(weight: Tensor, dtype: torch.dtype) -> Weight:
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
-    max_speculative_batch = 16
+    speculates_by_default = True
     matmul = Matmul(onednn.in_float32, _pack, pack_plain=_pack_plain, pack_table=panels.pack_table)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
@@ -42,6 +44,12 @@ class CpuBackend:
 
     def __init__(self, ranks: int) -> None:
         self._threads = ThreadCount(ranks)
+
+    def max_speculative_batch(self, model: Model) -> int:
+        """One token takes the time to read the weights, so narrower ones leave room for fewer."""
+        weights = [layer.weights.weight for layer in model.modules() if isinstance(layer, Linear)]
+        largest = max(weights, key=lambda weight: weight.shape.numel())
+        return min(largest.bits, 16) if isinstance(largest, panels.Panels) else 16
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024
@@ -63,6 +71,11 @@ class CpuBackend:
         self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
     ) -> TowerBatches:
         return _tower_batch
+
+    def start_beside(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> Self:
+        backend = copy.copy(self)
+        backend.start(model, rows, limits, arena)
+        return backend
 
     def free_graphs(self) -> None:
         pass
@@ -116,7 +129,9 @@ class CpuBackend:
         if narrows:
             first_tokens = torch.from_numpy(spans.bounds[:-1])
             kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
-        return Batch(self._rows.resolve(ids, rows), positions, types, kernels)
+        return Batch(
+            self._rows.resolve(ids, rows), positions, types, kernels, verifies=spans.verifies
+        )
 
 
 def _tower_batch(spans: Spans) -> Batch:

@@ -50,8 +50,10 @@ class Backend(Protocol):
     asynchronous: bool
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
-    max_speculative_batch: int
-    """A decoding step of this many tokens takes little longer than one of a single token."""
+    speculates_by_default: bool
+
+    def max_speculative_batch(self, model: Model) -> int:
+        """Return the tokens of a decoding step that takes up to twice as long as a single one."""
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         """Return the default size of the largest step, where the weights leave `spare` bytes."""
@@ -68,6 +70,11 @@ class Backend(Protocol):
         self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
     ) -> TowerBatches:
         """Get ready to run a vision tower."""
+
+    def start_beside(
+        self, model: Model, rows: RowState, limits: Limits, arena: Tensor
+    ) -> "Backend":
+        """Return a started backend for a small model that runs between the steps of this one's."""
 
     def free_graphs(self) -> None:
         """Let go of any CUDA graphs."""

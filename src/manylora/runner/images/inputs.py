@@ -168,11 +168,10 @@ def _without_pixels(planned: PlannedImage) -> PlannedImage:
 
 
 def _place(wanted: WantedImage, row: int, spans: Spans) -> _Placement:
-    own_spans = np.flatnonzero(spans.rows == row)  # draft tokens are spans of their own
-    span = own_spans[0]
+    span = np.argmax(spans.rows == row)
     start = int(spans.starts[span])
     offset = int(spans.bounds[span]) - start  # from a position to its token of the flat batch
-    end = int(spans.bounds[own_spans[-1] + 1])
+    end = int(spans.bounds[span + 1])
     positions = _feature_positions(wanted.image)
     features = slice(*np.searchsorted(positions, [start, end - offset]).tolist())
     return _Placement(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from torch import Tensor
+
 from manylora.kernels.interface import Spans
 from manylora.protocol import Request
 from manylora.runner.adapters.reader import Prepare
@@ -27,6 +29,9 @@ class RunnerTask(Protocol):
 
     def allocate_cache(self, nbytes: int) -> tuple[Pool, ...]:
         """Allocate the KV cache within `nbytes`, and return its pools."""
+
+    def start(self, limits: Limits, arena: Tensor) -> None:
+        """Start what runs beside the model, once the backend has started."""
 
     def check(self, request: Request) -> None:
         """Raise RequestError if this task cannot serve the request."""

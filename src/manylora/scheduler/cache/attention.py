@@ -1,11 +1,12 @@
 """The pages of attention's keys and values: all of a sequence's, or those in a sliding window."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.cache.pages import Demand, PageAllocator
-from manylora.scheduler.plan import CacheChanges, Pool
+from manylora.scheduler.plan import CacheChanges, Limits, Pool
 from manylora.scheduler.segments import cut_span
 from manylora.scheduler.sequence import Sequence
 
@@ -28,23 +29,32 @@ class _HeldPages:
 class FullAttentionManager:
     """One pool, whose page table has the number `table`. Lengths and hits count pages."""
 
-    def __init__(self, pool: Pool, table: int, changes: CacheChanges) -> None:
+    def __init__(self, pool: Pool, table: int, changes: CacheChanges, limits: Limits) -> None:
+        self._looks_ahead = limits.looks_ahead
         self.allocator = PageAllocator(pool.pages)
         self._pool = pool
         self._table = table
         self._changes = changes
         self._held: dict[Sequence, _HeldPages] = {}
 
+    def keys(self, sequence: Sequence, start: int, stop: int) -> Iterator[bytes]:
+        """Yield the keys in the prefix cache of a range of the sequence's pages."""
+        hashes = sequence.page_hashes(start, stop)
+        if not self._looks_ahead:
+            return hashes
+        following = sequence.tokens[(start + 1) * PAGE_TOKENS :: PAGE_TOKENS]
+        return (key + token.to_bytes(4) for key, token in zip(hashes, following, strict=False))
+
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """Shorten a hit to where the pages that the token after `most` attends to are cached."""
         first = self._pool.first_page(most * PAGE_TOKENS)
-        return first + len(self.allocator.match(sequence.page_hashes(first, most)))
+        return first + len(self.allocator.match(self.keys(sequence, first, most)))
 
     def demand(self, sequence: Sequence, hit: int) -> Demand:
         """Return what the sequence needs in order to start after a hit."""
         start = hit * PAGE_TOKENS
         first = self._pool.first_page(start)
-        cached = self.allocator.match(sequence.page_hashes(first, hit))
+        cached = self.allocator.match(self.keys(sequence, first, hit))
         return Demand(cached, self._needed_end(sequence, start) - first)
 
     def start(self, sequence: Sequence, row: int, demand: Demand) -> None:
@@ -77,8 +87,9 @@ class FullAttentionManager:
     def cache(self, sequence: Sequence, start: int, stop: int) -> None:
         """Offer a range of the sequence's full pages to the prefix cache."""
         held = self._held[sequence]
-        for index in range(max(start, held.first), stop):
-            self.allocator.cache(held.pages[index - held.first], sequence.page_hash(index))
+        start = max(start, held.first)
+        for index, key in enumerate(self.keys(sequence, start, stop), start):
+            self.allocator.cache(held.pages[index - held.first], key)
 
     def release(self, sequence: Sequence) -> None:
         self.allocator.release(self._held.pop(sequence).pages)
@@ -89,14 +100,12 @@ class FullAttentionManager:
 
 
 class WindowManager(FullAttentionManager):
-    """Takes back the pages behind the window, so it need not have room for a whole prompt.
+    """Takes back the pages behind the window, so it need not have room for a whole prompt."""
 
-    `longest_span` is in tokens, and fits beside every window of the model.
-    """
-
-    def __init__(self, pool: Pool, table: int, changes: CacheChanges, longest_span: int) -> None:
-        super().__init__(pool, table, changes)
-        self._longest_span = longest_span
+    def __init__(self, pool: Pool, table: int, changes: CacheChanges, limits: Limits) -> None:
+        super().__init__(pool, table, changes, limits)
+        beside_windows = [each.longest_span for each in limits.pools if each.slides]
+        self._longest_span = min([limits.step_tokens, *beside_windows])
 
     def grow(self, sequence: Sequence) -> bool:
         held = self._held[sequence]

@@ -13,7 +13,7 @@ from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.cache.attention import FullAttentionManager, WindowManager
 from manylora.scheduler.cache.pages import PageAllocator
 from manylora.scheduler.cache.recurrent import RecurrentManager
-from manylora.scheduler.plan import CacheChanges, Limits
+from manylora.scheduler.plan import CacheChanges, Limits, Replay
 from manylora.scheduler.segments import cut_span
 from manylora.scheduler.sequence import Sequence
 
@@ -42,9 +42,8 @@ class CacheManager:
 
     def __init__(self, limits: Limits) -> None:
         self.reuses_prefixes = limits.prefix_caching and limits.keeps_state
-        self._changes = CacheChanges({}, [])
-        window_spans = [pool.longest_span for pool in limits.pools if pool.slides]
-        longest_span = min([limits.step_tokens, *window_spans])
+        self._changes = CacheChanges({}, [], [])
+        self._lookahead = int(limits.looks_ahead)
         self._full: list[FullAttentionManager] = []
         self._windows: list[WindowManager] = []
         self._recurrent: list[RecurrentManager] = []
@@ -53,9 +52,9 @@ class CacheManager:
                 states = RecurrentManager(pool, table, self._changes, self.reuses_prefixes)
                 self._recurrent.append(states)
             elif pool.window is None:
-                self._full.append(FullAttentionManager(pool, table, self._changes))
+                self._full.append(FullAttentionManager(pool, table, self._changes, limits))
             else:
-                self._windows.append(WindowManager(pool, table, self._changes, longest_span))
+                self._windows.append(WindowManager(pool, table, self._changes, limits))
         self._paged = [*self._full, *self._windows]
         self._managers: list[PoolManager] = [*self._recurrent, *self._paged]
         self.allocators = [manager.allocator for manager in self._managers]
@@ -69,10 +68,10 @@ class CacheManager:
 
     def take_changes(self) -> CacheChanges:
         """Return what the runner must do before the next step."""
-        pages, copies = self._changes
-        taken = CacheChanges(pages.copy(), copies.copy())
-        pages.clear()
-        copies.clear()
+        pages, replays, copies = self._changes
+        taken = CacheChanges(pages.copy(), replays.copy(), copies.copy())
+        for each in self._changes:
+            each.clear()
         return taken
 
     def admit(self, sequence: Sequence, row: int) -> CacheAdmission:
@@ -125,12 +124,25 @@ class CacheManager:
         self._update_num_allocated(sequence)
         return True
 
-    def reserve(self, sequence: Sequence, stop: int) -> int:
-        """Add free pages for draft tokens up to `stop`. Return the position that they may reach."""
+    def reserve(self, sequence: Sequence, stop: int) -> bool:
+        """Add free pages for the positions up to `stop`. Return False if there are too few."""
         end = math.ceil(stop / PAGE_TOKENS)
-        if all(manager.add_pages(sequence, end) for manager in self._paged):
-            return stop
-        return sequence.num_scheduled
+        return all(manager.add_pages(sequence, end) for manager in self._paged)
+
+    def make_room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
+        """Return how many of that many draft tokens may follow the sequence's next token."""
+        for states in self._recurrent:
+            wanted = min(wanted, states.most_drafts(sequence))
+        if wanted < 1 or not self.reserve(sequence, sequence.num_scheduled + 1 + wanted):
+            return 0
+        for states in self._recurrent:
+            states.back_up(sequence)
+        return wanted
+
+    def settle_drafts(self, sequence: Sequence, replay: Replay | None) -> None:
+        """Keep the state that the drafts led to, or with `replay` go back to the one before."""
+        for states in self._recurrent:
+            states.settle(sequence, replay)
 
     def cache_full_pages(self, sequence: Sequence, num_computed: int) -> None:
         """Offer the full pages among the first `num_computed` tokens to the prefix cache.
@@ -138,7 +150,7 @@ class CacheManager:
         The step that computes them need only be planned: it writes each layer's keys before any
         of its spans reads them.
         """
-        num_full = min(num_computed, len(sequence.tokens)) // PAGE_TOKENS
+        num_full = min(num_computed, len(sequence.tokens) - self._lookahead) // PAGE_TOKENS
         if num_full <= sequence.num_cached_pages:
             return
         if self.reuses_prefixes:
@@ -161,11 +173,12 @@ class CacheManager:
 
     def forget(self, sequence: Sequence | None = None) -> None:
         """Take the prefixes of a sequence, or all prefixes, out of the prefix cache."""
-        hashes = None
-        if sequence:
-            hashes = list(sequence.page_hashes(0, len(sequence.tokens) // PAGE_TOKENS))
-        for allocator in self.allocators:
-            allocator.forget(hashes)
+        for manager in self._managers:
+            hashes = None
+            if sequence:
+                num_pages = (len(sequence.tokens) - self._lookahead) // PAGE_TOKENS
+                hashes = manager.keys(sequence, 0, num_pages)
+            manager.allocator.forget(hashes)
 
     def _is_still_short(self, sequence: Sequence) -> bool:
         """Spare a long prompt that waits for pages the search for its prefix at every step."""

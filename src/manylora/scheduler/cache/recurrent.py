@@ -1,10 +1,11 @@
 """Recurrent state. A page is a whole state, so a prefix is reused only where it has a snapshot."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.cache.pages import Demand, PageAllocator
-from manylora.scheduler.plan import CacheChanges, Pool
+from manylora.scheduler.plan import CacheChanges, Pool, Replay
 from manylora.scheduler.sequence import Sequence
 
 _SNAPSHOT_PAGES = 4
@@ -15,7 +16,10 @@ _TEMPLATE_TAIL = 8
 
 @dataclass
 class _HeldState:
+    row: int
     page: int
+    backup: int | None = None
+    """A page with the state from before the drafts that are in flight."""
     promised_snapshots: list[int] = field(default_factory=list)
     """The lengths at which the sequence has promised to take a snapshot."""
     answer_snapshot: bytes | None = None
@@ -32,6 +36,9 @@ class RecurrentManager:
         self._takes_snapshots = snapshots
         self._held: dict[Sequence, _HeldState] = {}
         self._promised_hashes: set[bytes] = set()
+
+    def keys(self, sequence: Sequence, start: int, stop: int) -> Iterator[bytes]:
+        return sequence.page_hashes(start, stop)
 
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """Shorten a hit to where the state has a snapshot."""
@@ -52,7 +59,7 @@ class RecurrentManager:
     def start(self, sequence: Sequence, row: int, demand: Demand) -> None:
         """Give the sequence a page, with a copy of the snapshot that it starts from."""
         *snapshots, page = self.allocator.acquire(*demand)
-        self._held[sequence] = _HeldState(page)
+        self._held[sequence] = _HeldState(row, page)
         self._changes.pages[self._table, row, 0] = page
         for snapshot in snapshots:
             self._changes.copies.append((snapshot, page))
@@ -84,9 +91,37 @@ class RecurrentManager:
         """Return how far the sequence may run: to its next snapshot."""
         return min(self._held[sequence].promised_snapshots, default=sequence.max_length)
 
+    def most_drafts(self, sequence: Sequence) -> int:
+        """Drafts need a free page, and must not pass the place of a snapshot."""
+        if not self.allocator.num_free:
+            return 0
+        if not self._takes_snapshots:
+            return sequence.max_length
+        return -(sequence.num_scheduled + 1) % (_SNAPSHOT_PAGES * PAGE_TOKENS)
+
+    def back_up(self, sequence: Sequence) -> None:
+        held = self._held[sequence]
+        held.backup = self.allocator.take()
+        self._changes.copies.append((held.page, held.backup))
+
+    def settle(self, sequence: Sequence, replay: Replay | None) -> None:
+        """Let the backup go or, with `replay`, make it the state."""
+        held = self._held[sequence]
+        assert held.backup is not None
+        spare = held.backup
+        if replay:
+            spare = held.page
+            held.page = held.backup
+            self._changes.pages[self._table, held.row, 0] = held.page
+            self._changes.replays.append(replay)
+        self.allocator.release([spare])
+        held.backup = None
+
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
-        self.allocator.release([held.page])
+        replays = self._changes.replays
+        replays[:] = [replay for replay in replays if replay.row != held.row]
+        self.allocator.release([held.page] if held.backup is None else [held.page, held.backup])
         for length in held.promised_snapshots:
             self._promised_hashes.discard(sequence.page_hash(length - 1))
 

@@ -1,6 +1,6 @@
 """Proposes draft tokens by finding where a sequence's last tokens occurred before.
 
-The method "ngram" searches the request itself. "suffix" also searches earlier answers. Tokens are
+It searches the request itself, and with the method "suffix" earlier answers too. Tokens are
 searched as bytes, which keeps the loop in C.
 """
 
@@ -8,6 +8,7 @@ from array import array
 from collections import OrderedDict
 
 from manylora.config.engine import Speculation
+from manylora.scheduler.drafts.proposals import Proposal, Source
 from manylora.scheduler.sequence import Sequence
 
 _TOKEN_BYTES = array("I").itemsize
@@ -19,14 +20,14 @@ _END_OF_ANSWER = b"\xff" * _TOKEN_BYTES
 _END_TOKEN = int.from_bytes(_END_OF_ANSWER)
 
 
-class Drafter:
+class LookupProposer:
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings
         self._histories: OrderedDict[tuple, bytes] = OrderedDict()
         self._total_bytes = 0
 
-    def draft(self, sequence: Sequence, most: int) -> list[int]:
-        """Return up to `most` tokens that followed the longest match of the sequence's end."""
+    def propose(self, sequence: Sequence, most: int) -> Proposal | None:
+        """Propose up to `most` tokens that followed the longest match of the sequence's end."""
         source = _without_images(sequence)
         images = sequence.request.images
         own = source[images[-1].stop * _TOKEN_BYTES :] if images else source
@@ -39,16 +40,18 @@ class Drafter:
                 num_matched = num_in_history
                 offset = offset_in_history
         if not num_matched:
-            return []
+            return None
 
         if self._settings.method == "suffix":  # a short match says little about what lies far ahead
             most = min(most, int(num_matched * self._settings.factor))
         draft = array("I", source[offset : offset + most * _TOKEN_BYTES]).tolist()
         if _END_TOKEN in draft:
-            return draft[: draft.index(_END_TOKEN)]
-        return draft
+            draft = draft[: draft.index(_END_TOKEN)]
+        # Longer matches are right more often, so each power of two is a source of its own.
+        length = 1 << (num_matched.bit_length() - 1)
+        return Proposal(len(sequence.tokens), draft, Source("lookup", length / (length + 3)))
 
-    def remember(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
         """Keep a finished answer, with the end of its prompt, for its owner's later requests."""
         if self._settings.method != "suffix":
             return

@@ -185,13 +185,14 @@ class FairShare:
     def charge(self, decodes: list[Span], prompts: list[Span]) -> None:
         # A newcomer enters at virtual time, but below any group that has been held back from it.
         entry_service = self._virtual_time
-        for sequence, _ in decodes:
+        work: float = 0
+        for sequence, count in decodes:
             group = self._group_of[sequence]
             if group.waiting:
                 entry_service = min(entry_service, group.service)
                 self._changed.add(group)
-            group.service += 1 / group.weight
-        work: float = len(decodes)
+            group.service += count / group.weight
+            work += count
         for sequence, count in prompts:
             group = self._group_of[sequence]
             own_work = count + _costs(sequence, count)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from manylora.kernels.cuda.lists import NO_ITEMS
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
@@ -16,7 +17,7 @@ from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import LinearOutput, Spans
 from manylora.kernels.mixers.attention import AttentionWeights, cudnn, lists, paged
 from manylora.kernels.mixers.attention.heads import prepare_heads
-from manylora.kernels.mixers.attention.tiles import choose_tiles, padded
+from manylora.kernels.mixers.attention.tiles import Tile, choose_tiles, padded
 
 _DECODE_WAVES = 4
 """Contexts are split until each multiprocessor has about this many programs of decoding."""
@@ -31,7 +32,7 @@ _MERGED_VALUES = 4096
 
 
 class CudaAttention(CudaMixer):
-    """Lists the items of decoding, and the tiles of longer spans."""
+    """Lists the items of decoding, the tiles of longer spans, and the items of verifying."""
 
     def __init__(self, layers: Sequence[AttentionWeights], workspace: Workspace) -> None:
         super().__init__(layers, workspace)
@@ -50,23 +51,31 @@ class CudaAttention(CudaMixer):
         # Splits write partial results, and count arrivals so that the last one merges them.
         kv_heads = [layer.kv_heads for layer in layers]
         self._enough_items = cdiv(_DECODE_WAVES * device_info.processors, median_low(kv_heads))
-        items = self._most_decodes(workspace.rows)
+        items = self._most_decodes(max(workspace.rows, 2 * workspace.most_verified))
         floats = max(layer.heads * (padded(layer.head_size) + _STATISTICS) for layer in layers)
-        self.partials = torch.empty(items * floats, device=arena.device)
+        self.verified_tokens = min(map(self._tokens_in_tile, layers))
+        """The tokens in an item of verifying."""
+        planes = self.verified_tokens if workspace.most_verified else 1
+        self.partials = torch.empty(planes, items * floats, device=arena.device)
         self.arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=arena.device)
 
-    def capacity(self, size: StepSize) -> tuple[int, int]:
+    def capacity(self, size: StepSize) -> tuple[int, int, int]:
+        if size.verifies:
+            return 0, 0, self._most_decodes(size.spans + size.tokens // self.verified_tokens)
         prefills = size.prompts + size.tokens // self.queries if size.prompts else 0
-        return self._most_decodes(size.spans), prefills
+        return self._most_decodes(size.spans), prefills, 0
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
+        if spans.verifies:
+            verifies = lists.list_verifies(spans, self.verified_tokens, self._enough_items)
+            return MixerWork((NO_ITEMS, NO_ITEMS, verifies))
         is_decoding = (spans.counts == 1) & self.workspace.paged
         prefixes = []
         if tokens >= 2 * lists.GRAIN and spans.last_keys is None:  # cuDNN's mask is only causal
             prefixes = lists.list_prefixes(spans, *self.longest_cudnn)
         decodes = lists.list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
         prefills = lists.list_prefills(spans, np.flatnonzero(~is_decoding), prefixes, self.queries)
-        return MixerWork((decodes, prefills), host_plan=prefixes)
+        return MixerWork((decodes, prefills, NO_ITEMS), host_plan=prefixes)
 
     def operations(self, step: MixerStep) -> "AttentionLauncher":
         return AttentionLauncher(self, step)
@@ -82,6 +91,11 @@ class CudaAttention(CudaMixer):
         _, most_keys = self.longest_cudnn
         return cudnn.gathered_bytes(self.layers, workspace.device_info, most_keys, workspace.arena)
 
+    def _tokens_in_tile(self, layer: AttentionWeights) -> int:
+        """How many tokens fill a tile of queries with the heads that share a KV head."""
+        queries = self.tiles[layer.head_size].short_prefill.queries
+        return max(1, queries // next_power_of_2(layer.heads // layer.kv_heads))
+
     def _most_decodes(self, spans: int) -> int:
         return spans + self._enough_items if self.workspace.paged else 0
 
@@ -95,7 +109,7 @@ class AttentionLauncher:
         self._step = step
         self._sections = step.sections
         self._launch = step.launch
-        self._decodes, self._prefills = step.lists
+        self._decodes, self._prefills, self._verifies = step.lists
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         """Normalise and rotate the heads in place, and write keys and values to the cache."""
@@ -153,6 +167,8 @@ class AttentionLauncher:
             self._prefill(weights, seeds, shared_arguments)
         if count_items(self._decodes):
             self._decode(weights, shared_arguments)
+        if count_items(self._verifies):
+            self._verify(weights, shared_arguments)
         return out
 
     def _run_cudnn(self, out: Tensor, heads: Tensor, weights: AttentionWeights) -> Tensor | None:
@@ -190,21 +206,33 @@ class AttentionLauncher:
     def _decode(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
         tiles = self._mixer.tiles[weights.head_size]
         tile = tiles.decode if self._step.tokens > _FEW_SEQUENCES else tiles.long_decode
+        arguments = self._split_arguments(weights, self._decodes, tile, tokens=1)
+        self._launch(paged.decode, **shared_arguments, **arguments)
+
+    def _verify(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
+        tile = self._mixer.tiles[weights.head_size].short_prefill._replace(queries=16)
+        tokens = self._mixer.verified_tokens
+        arguments = self._split_arguments(weights, self._verifies, tile, tokens)
+        plane = self._mixer.partials.stride(0)
+        self._launch(paged.verify, **shared_arguments, **arguments, plane=plane)
+
+    def _split_arguments(
+        self, weights: AttentionWeights, items: Tensor, tile: Tile, tokens: int
+    ) -> dict[str, Any]:
+        """The launch of a kernel whose items are splits of a context, for that many tokens each."""
         group = next_power_of_2(weights.heads // weights.kv_heads)
-        self._launch(
-            paged.decode,
-            grid=(count_items(self._decodes) * weights.kv_heads,),
-            **shared_arguments,
-            items=self._decodes,
-            partials=self._mixer.partials,
-            arrivals=self._mixer.arrivals,
-            GROUP_PADDED=group,
-            QUERIES=max(tile.queries, group),
-            KEYS=tile.keys,
-            MERGED=max(1, _MERGED_VALUES // (group * padded(weights.head_size))),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        return {
+            "grid": (count_items(items) * weights.kv_heads,),
+            "items": items,
+            "partials": self._mixer.partials,
+            "arrivals": self._mixer.arrivals,
+            "GROUP_PADDED": group,
+            "QUERIES": max(tile.queries, group * tokens),
+            "KEYS": tile.keys,
+            "MERGED": max(1, _MERGED_VALUES // (group * padded(weights.head_size))),
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        }
 
     def _cache_arguments(self, weights: AttentionWeights) -> dict[str, Any]:
         cache = weights.cache

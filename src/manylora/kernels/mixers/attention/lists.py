@@ -39,6 +39,17 @@ class PrefillItem(NamedTuple):
     seen: Any
 
 
+class VerifyItem(NamedTuple):
+    """One of the `splits` of the context of `size` neighbouring tokens."""
+
+    token: Any
+    row: Any
+    position: Any
+    size: Any
+    split: Any
+    splits: Any
+
+
 class Prefix(NamedTuple):
     """The share of one span's attention that cuDNN takes."""
 
@@ -61,6 +72,20 @@ def list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
         token=spans.bounds[span],
         row=spans.rows[span],
         position=spans.starts[span],
+        split=split,
+        splits=splits[owners],
+    )
+
+
+def list_verifies(spans: Spans, tokens: int, enough: int) -> VerifyItem:
+    tiles = list_prefills(spans, np.arange(len(spans.counts)), [], tokens)
+    splits = _count_kv_splits(tiles.position + tiles.size, enough)
+    owners, split = spread(splits)
+    return VerifyItem(
+        token=tiles.token[owners],
+        row=tiles.row[owners],
+        position=tiles.position[owners],
+        size=tiles.size[owners],
         split=split,
         splits=splits[owners],
     )

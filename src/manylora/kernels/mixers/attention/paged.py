@@ -1,6 +1,4 @@
-"""Paged attention: `decode` for spans of one token, split along the context, and `prefill` for
-longer ones.
-"""
+"""Paged attention: `prefill` for long spans, and `decode` and `verify`, which split the context."""
 
 import triton
 import triton.language as tl
@@ -9,11 +7,12 @@ from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import load_item
 from manylora.kernels.cuda.values import tanh
-from manylora.kernels.mixers.attention.lists import DecodeItem, PrefillItem
+from manylora.kernels.mixers.attention.lists import DecodeItem, PrefillItem, VerifyItem
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 DECODE = tl.constexpr(DecodeItem)
 PREFILL = tl.constexpr(PrefillItem)
+VERIFY = tl.constexpr(VerifyItem)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite start for the running maximum: rows with no key yet stay free of NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -228,6 +227,62 @@ def decode(
                 GATED,
                 MERGED,
             )
+
+
+@overlap.waits
+@triton.jit
+def verify(
+    out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals, plane,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, GATED: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
+    GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
+    """As `decode`, for several tokens at once. Each has its own `plane` floats of `partials`."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    index = tl.program_id(0) // KV_HEADS
+    item = load_item(items, index, VERIFY)
+    if item.splits == 0:
+        overlap.leave()
+        return
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    RECORD: tl.constexpr = PADDED + 16
+    token = item.token.to(tl.int64)
+    ahead = tl.arange(0, QUERIES) // GROUP_PADDED
+    g = tl.arange(0, QUERIES) % GROUP_PADDED
+    d = tl.arange(0, PADDED)[None, :]
+    real = (ahead < item.size) & (g < GROUP)
+    first_query = qkv + token * WIDTH + kv_head * GROUP * (1 + GATED) * SIZE
+    queries = first_query + (ahead * WIDTH + g * (1 + GATED) * SIZE)[:, None] + d
+    positions = (item.position + ahead)[:, None]
+    length = item.position + item.size
+    oldest = 0 if WINDOW is None else tl.maximum(item.position - WINDOW, 0)
+    share = tl.cdiv(tl.cdiv(length - oldest // KEYS * KEYS, item.splits), KEYS) * KEYS
+    start = oldest // KEYS * KEYS + item.split * share
+    overlap.wait()
+    row_max, row_sum = _start(sinks, kv_head * GROUP + g, real & (item.split == 0), QUERIES)
+    row_max, row_sum, acc = _accumulate(
+        tl.load(queries, real[:, None] & (d < SIZE), 0.0), row_max, row_sum,
+        tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE, values + kv_head * SIZE,
+        KV_HEADS * SIZE, page_table + item.row * table_width, oldest, start,
+        tl.minimum(start + share, length), positions, positions, scale,
+        True, True, WINDOW, SOFT_CAP, SIZE, KEYS,
+    )  # fmt: skip
+    overlap.admit_next()
+
+    first = (index - item.split) * KV_HEADS + kv_head
+    own = partials + ahead * plane + ((first + item.split * KV_HEADS) * GROUP + g) * RECORD
+    tl.store(own[:, None] + d, acc, real[:, None])
+    tl.store(own + PADDED, row_max, real)
+    tl.store(own + PADDED + 1, row_sum, real)
+    tl.debug_barrier()
+    if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == item.splits - 1:
+        tl.store(arrivals + first, 0)
+        for offset in range(item.size):
+            _merge(
+                out + ((token + offset) * HEADS + kv_head * GROUP) * SIZE,
+                first_query + offset * WIDTH, partials + offset * plane + first * GROUP * RECORD,
+                item.splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, GATED, MERGED,
+            )  # fmt: skip
 
 
 @triton.jit

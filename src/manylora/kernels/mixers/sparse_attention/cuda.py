@@ -1,16 +1,16 @@
 """Launches sparse attention. The start of each sequence takes attention's own kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
+from manylora.kernels.cuda.lists import NO_ITEMS
 from manylora.kernels.cuda.mixer import MixerStep
 from manylora.kernels.cuda.work import MixerWork
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Spans
-from manylora.kernels.mixers.attention import lists
 from manylora.kernels.mixers.attention.cuda import AttentionLauncher, CudaAttention
 from manylora.kernels.mixers.attention.tiles import padded
 from manylora.kernels.mixers.sparse_attention import SparseAttentionWeights, gathered
@@ -22,15 +22,14 @@ class CudaSparseAttention(CudaAttention):
         self._dense_tokens = layers[0].dense_tokens
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
-        is_decoding = (spans.counts == 1) & self.workspace.paged
-        is_dense = spans.starts < self._dense_tokens
-        decoding = np.flatnonzero(is_decoding & is_dense)
-        decodes = lists.list_decodes(spans, decoding, self._enough_items)
-        tiles = lists.list_prefills(spans, np.flatnonzero(~is_decoding), [], self.queries)
         # A tile that is partly dense is listed, and the rest of it is then written again.
-        begins_dense = tiles.position < self._dense_tokens
-        prefills = lists.PrefillItem(*(column[begins_dense] for column in tiles))
-        return MixerWork((decodes, prefills))
+        return MixerWork(tuple(map(self._beginning_dense, super().list_work(spans, tokens).lists)))
+
+    def _beginning_dense(self, items: Any) -> tuple:
+        if items is NO_ITEMS:
+            return items
+        is_dense = items.position < self._dense_tokens
+        return tuple(column[is_dense] for column in items)
 
     def operations(self, step: MixerStep) -> "SparseAttentionLauncher":
         return SparseAttentionLauncher(self, step)

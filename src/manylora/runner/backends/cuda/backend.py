@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -94,7 +94,8 @@ def _pack_apart(
 
 class GpuBackend:
     asynchronous = True
-    max_speculative_batch = 96
+    speculates_by_default = False
+    """What drafts cost a GPU where none stands has not been measured."""
     matmul = Matmul(_in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
@@ -105,8 +106,12 @@ class GpuBackend:
         self._eager = eager
         self._graphs: dict[tuple[LoraMode, StepKind], list[graphs.Graph]] = {}
         self.replays = 0
+        self._beside: list[GpuBackend] = []
         if device.type == "cuda":
             self.matmul = self.matmul._replace(pack=partial(_pack_apart, torch.cuda.Stream(device)))
+
+    def max_speculative_batch(self, model: Model) -> int:
+        return 96
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         # A token holds the most around the widest product: its input and output, their activation
@@ -126,8 +131,8 @@ class GpuBackend:
         self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
     ) -> int:
         allocated_before = torch.cuda.memory_allocated(self.device)
-        self._steps = Steps(model, rows, empty_arena, limits.readout)
-        self._warm_up(limits)
+        self._steps = Steps(model, rows, empty_arena, limits)
+        self._warm_up(limits, self._launch_every_kernel)
         torch.cuda.reset_peak_memory_stats(self.device)
 
         # The graphs' memory, as a multiple of the largest step's.
@@ -148,8 +153,8 @@ class GpuBackend:
         return extra_bytes + math.ceil((_FRAGMENTATION + graph_share) * peak)
 
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
-        self._steps = Steps(model, rows, arena, limits.readout)
-        self._warm_up(limits)
+        self._steps = Steps(model, rows, arena, limits)
+        self._warm_up(limits, self._launch_every_kernel)
         # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
         if limits.readout is Readout.LAST_TOKEN:
             hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
@@ -170,22 +175,35 @@ class GpuBackend:
             run_every_kernel(steps.batch)
         return steps.batch
 
+    def start_beside(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> Self:
+        backend = type(self)(self.device, self._eager)
+        self._beside.append(backend)
+        backend._steps = Steps(model, rows, arena, replace(limits, max_speculative_batch=0))
+        if self.asynchronous:
+            backend._warm_up(limits, backend._launch_every_step)
+        if self.asynchronous and not self._eager:
+            small = min(limits.step_tokens, limits.max_speculative_batch)
+            backend._graphs = graphs.capture(backend._steps, replace(limits, step_tokens=small))
+        return backend
+
     def free_graphs(self) -> None:
         self._graphs = {}
+        for backend in self._beside:
+            backend.free_graphs()
 
     def prefill_budget(self) -> PrefillBudget | None:
         return measure_prefill_budget(self._steps) if self.asynchronous else None
 
-    def _warm_up(self, limits: Limits) -> None:
+    def _warm_up(self, limits: Limits, launch_all: Callable[[Launch], object]) -> None:
         """Compile every kernel that a step can need, many at once, and then launch each."""
         steps = self._steps
         compiler = Compiler(self.device)
         steps.workspace.fit(limits.step_tokens)
-        self._launch_every_kernel(compiler)
+        launch_all(compiler)
         for mixer in steps.mixers.values():
             mixer.warm_up(limits.step_tokens, limits.length)
         compiler.wait()
-        self._launch_every_kernel(launch)
+        launch_all(launch)
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
@@ -195,6 +213,19 @@ class GpuBackend:
         mask(logits.clone(), words[0], words, launch)
         logprob_stats(logits, words[0], launch)
 
+        hidden = self._launch_every_step(launch)
+        if steps.geometry.paged:
+            weights = steps.model.lm_head.linear_weights
+            logits = logits.new_zeros(1, *weights.widths)
+            inputs = hidden.new_zeros(1, weights.weight.shape[1])
+            self.head_lora(launch)(logits, inputs, weights, [Group(None, 0, 1)])
+        mix = self.heads([Group(None, 0, 1)], launch)
+        if mix:
+            steps.model.classify(hidden[:1].float(), mix)
+
+    def _launch_every_step(self, launch: Launch) -> Tensor:
+        """Return the hidden states of one of the idle steps."""
+        steps = self._steps
         # Our own linear kernels have a tiling for each size of step.
         is_quantized = not all(isinstance(linear.weight, Dense) for linear in steps.linears)
         if steps.workspace.device_info.overlaps or is_quantized:
@@ -212,18 +243,12 @@ class GpuBackend:
             prefills = steps.capacities(mode, sizes, StepKind.PREFILL)
             decodes = steps.capacities(mode, (1, SHARED_CROWD), StepKind.DECODE)
             decodes += steps.capacities(mode, (SHARED_CROWD,), StepKind.SHARED)
+            decodes += steps.capacities(mode, graphs.VERIFY_SIZES, StepKind.VERIFY)
             for capacity in prefills + steps.capacities_by_rank(mode) + decodes:
                 hidden = steps.run_idle(capacity, launch)
         for capacity in steps.capacities(LoraMode.EXPERTS, list(expert_sizes), StepKind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
-        if steps.geometry.paged:
-            weights = steps.model.lm_head.linear_weights
-            logits = logits.new_zeros(1, *weights.widths)
-            inputs = hidden.new_zeros(1, weights.weight.shape[1])
-            self.head_lora(launch)(logits, inputs, weights, [Group(None, 0, 1)])
-        mix = self.heads([Group(None, 0, 1)], launch)
-        if mix:
-            steps.model.classify(hidden[:1].float(), mix)
+        return hidden
 
     def run(
         self,
@@ -327,4 +352,4 @@ class InterpretedBackend(GpuBackend):
         return 0
 
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
-        self._steps = Steps(model, rows, arena, limits.readout)
+        self._steps = Steps(model, rows, arena, limits)

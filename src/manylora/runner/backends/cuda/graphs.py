@@ -15,6 +15,7 @@ from manylora.signals.progress import ProgressLog
 
 # A step is padded to the next of these numbers of tokens.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, *range(128, 256, 32), *range(256, 513, 64))
+VERIFY_SIZES = (4, 8, 16, 32, 64, 96)
 _PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 _LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
 _LAUNCH_BOUND = 2**38
@@ -48,6 +49,7 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
         StepKind.PREFILL: prefills,
         StepKind.DECODE: decodes,
         StepKind.CROWDED: tuple(n for n in decodes if n >= CROWD),
+        StepKind.VERIFY: VERIFY_SIZES,
         StepKind.SHARED: tuple(n for n in decodes if n >= SHARED_CROWD),
     }
     graphs = {}
@@ -58,7 +60,7 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
     with progress, torch.cuda.stream(stream):
         # cuBLAS sets itself up once a stream.
         row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
-        hidden = row.new_empty(max(prefills + decodes), row.shape[1])
+        hidden = row.new_empty(max(prefills + decodes + VERIFY_SIZES), row.shape[1])
         for kind, mode in itertools.product(sizes, LoraMode):
             # The largest goes first, so that the others fit in its memory.
             capacities = steps.capacities(mode, sizes[kind][::-1], kind)

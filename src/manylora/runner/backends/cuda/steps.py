@@ -27,7 +27,7 @@ from manylora.layers import Batch, Experts, Linear
 from manylora.layers.mixer import mixer_weights
 from manylora.models.model import FastPath, Model
 from manylora.runner.backends.interface import RowState, StepImages
-from manylora.scheduler.plan import Readout
+from manylora.scheduler.plan import Limits, Readout
 
 _SPARE_LORA_ITEMS = 1024
 """A rank over 16 is several items of work a tile. A graph has room for this many extra."""
@@ -45,7 +45,8 @@ def _skip_launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
 class Steps:
     """Runs the model over a buffer of listed work, and knows the capacity that each step needs."""
 
-    def __init__(self, model: Model, rows: RowState, arena: Tensor, readout: Readout) -> None:
+    def __init__(self, model: Model, rows: RowState, arena: Tensor, limits: Limits) -> None:
+        readout = limits.readout
         self.model = model
         self._rows = rows
         self._most_spans = len(rows.last_sampled)
@@ -57,7 +58,7 @@ class Steps:
         dense = sum(linear.weight.shape.numel() for linear in self.linears)
         self.weights_per_token = routed + dense
         paged = readout is Readout.LAST_TOKEN
-        self.workspace = Workspace(arena, self._most_spans, paged)
+        self.workspace = Workspace(arena, self._most_spans, paged, limits.max_speculative_batch)
         self.mixers = start_mixers(mixer_weights(model), self.workspace)
         self.workspace.rounds_early = any(isinstance(linear.weight, Fp8) for linear in self.linears)
         may_fuse = model.allows(FastPath.FUSED_PRODUCT) and not self.experts
@@ -113,6 +114,10 @@ class Steps:
         """Return a capacity for each of the sizes that a step of this mode and kind can have."""
         if kind != StepKind.PREFILL and not self.geometry.paged:
             return []
+        if kind == StepKind.VERIFY and not self.workspace.most_verified:
+            return []
+        if mode != LoraMode.NONE and not self.linears:
+            return []
         if mode == LoraMode.EXPERTS and not self.experts:
             return []
         if kind in (StepKind.CROWDED, StepKind.SHARED) and mode != LoraMode.LORA:
@@ -143,7 +148,9 @@ class Steps:
     def _forward(self, kernels: TritonKernels, images: StepImages | None = None) -> Tensor:
         sections = kernels.sections
         token_ids = self._rows.resolve(sections.token_ids, sections.rows)
-        batch = Batch(token_ids, sections.positions, sections.token_types, kernels)
+        batch = Batch(
+            token_ids, sections.positions, sections.token_types, kernels, verifies=kernels.verifies
+        )
         if images:
             batch = images.add_to(batch)
         return self.model(batch)
@@ -158,11 +165,14 @@ class Steps:
 
     def _own_capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
-        if kind != StepKind.PREFILL:
+        verifies = kind == StepKind.VERIFY
+        if kind != StepKind.PREFILL and not verifies:
             prompts = 0
-        elif self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
+        elif not verifies and self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_SMALL_STEP)
-        size = StepSize(tokens, spans, prompts, has_adapters=mode != LoraMode.NONE)
+        size = StepSize(
+            tokens, spans, prompts, has_adapters=mode != LoraMode.NONE, verifies=verifies
+        )
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
         return Capacity(
             mode,
@@ -171,4 +181,5 @@ class Steps:
             mixer_items=tuple(mixer.capacity(size) for mixer in self.mixers.values()),
             lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),
             scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
+            verifies=verifies,
         )

@@ -13,7 +13,7 @@ from manylora.protocol import Logprobs
 from manylora.runner.backends.interface import Backend
 from manylora.runner.copies import upload
 from manylora.runner.tasks.generate.logprobs import LogprobsGroup, group_by_mode
-from manylora.scheduler.sampling import LogitBias, Penalty, SamplingInputs
+from manylora.scheduler.sampling import Constrained, LogitBias, Penalty, SamplingInputs
 from manylora.text.matchers import Matcher, fill_masks
 
 _DRAW_BITS = 24
@@ -40,7 +40,7 @@ def sample(
     if inputs.count_penalties:
         _apply_count_penalties(logits, inputs.count_penalties)
     if inputs.matchers:
-        _mask_by_grammar(logits, cast(dict[int, Matcher], inputs.matchers), backend)
+        _mask_by_grammar(logits, inputs.matchers, backend)
     if inputs.allowed_tokens:
         _mask_by_list(logits, inputs.allowed_tokens, backend)
 
@@ -122,16 +122,19 @@ def _occurrences(logits: Tensor, penalties: list[Penalty]) -> tuple[Tensor, Tens
     return row_starts[owners] + tokens.clamp(max=width - 1), strengths[owners].T
 
 
-def _mask_by_grammar(logits: Tensor, matchers: dict[int, Matcher], backend: Backend) -> None:
+def _mask_by_grammar(logits: Tensor, constrained: dict[int, Constrained], backend: Backend) -> None:
     # Adapters may have vocabularies of their own, so masks differ in their number of words.
     by_words: dict[int, dict[int, Matcher]] = {}
-    for row, matcher in matchers.items():
+    for row, each in constrained.items():
+        matcher = cast(Matcher, each.matcher)
         if matcher.needs_mask:
             by_words.setdefault(matcher.words, {})[row] = matcher
     for words, group in by_words.items():
-        masks = torch.empty(len(group), words, dtype=torch.int32, pin_memory=logits.is_cuda)
-        fill_masks(list(group.values()), masks.numpy())
-        _apply_masks(logits, group.keys(), masks, backend)
+        drafts = [constrained[row].draft for row in group]
+        rows = [row + ahead for row in group for ahead in range(1 + len(constrained[row].draft))]
+        masks = torch.empty(len(rows), words, dtype=torch.int32, pin_memory=logits.is_cuda)
+        fill_masks(list(group.values()), masks.numpy(), drafts)
+        _apply_masks(logits, rows, masks, backend)
 
 
 def _mask_by_list(logits: Tensor, allowed: dict[int, np.ndarray], backend: Backend) -> None:

@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import Resident
 from manylora.models import Model
+from manylora.models.drafting.head import DraftHead, HeldStates
 from manylora.protocol import Logprobs, Request, Sampling
 from manylora.runner.adapters.reader import Prepare
-from manylora.runner.backends.interface import Backend, RowState, StepImages
+from manylora.runner.backends.interface import Backend, RowState, StepImages, select_rows
 from manylora.runner.copies import download, upload
 from manylora.runner.state import StateMemory
+from manylora.runner.tasks.generate.drafts import HeadRunner, accepted_rows
 from manylora.runner.tasks.generate.logprobs import launch_logprobs
+from manylora.runner.tasks.generate.replay import Replayer
 from manylora.runner.tasks.generate.sampler import sample
 from manylora.runner.tasks.interface import Forward
 from manylora.scheduler.plan import Limits, Plan, Pool, Readout, Result, Scoring
@@ -34,6 +38,14 @@ _PendingLogprobs = list[Callable[[], list[Logprobs]]]
 """One scoring's logprobs, as a function that waits for each chunk."""
 
 
+class _LaunchedStep(NamedTuple):
+    plan: Plan
+    spans: Spans
+    prompt_logprobs: list[_PendingLogprobs]
+    all_hidden: Tensor | None
+    """Every token's hidden state, if the draft head has work in this step."""
+
+
 class GenerateTask:
     has_kv_cache = True
     prepare_adapter: Prepare | None = None
@@ -46,6 +58,7 @@ class GenerateTask:
         ranks: Ranks,
         backend: Backend,
         row_state: RowState,
+        draft_head: DraftHead | None,
     ) -> None:
         self._model = model
         self._config = config
@@ -54,6 +67,12 @@ class GenerateTask:
         self._row_state = row_state
         self._device = context.device
         self._max_positions = context.max_positions
+        self._most_verified = backend.max_speculative_batch(model) if config.speculation else 0
+        self._replayer = Replayer()
+        self._draft_head = draft_head
+        self._head_runner: HeadRunner | None = None
+        if draft_head:
+            draft_head.states = HeldStates(model.config.hidden_size, context.dtype, context.device)
 
     def limits(self, step_tokens: int) -> Limits:
         return Limits(
@@ -61,19 +80,31 @@ class GenerateTask:
             step_tokens=step_tokens,
             length=self._max_positions,
             readout=Readout.LAST_TOKEN,
+            max_speculative_batch=self._most_verified,
+            has_draft_head=self._draft_head is not None,
+            looks_ahead=self._draft_head is not None and self._draft_head.has_cache,
         )
 
     def start_profiling(self) -> int:
         rows = self._config.max_num_seqs
-        self._state = StateMemory(self._model, rows, self._max_positions, self._device)
+        models = nn.ModuleList(filter(None, [self._model, self._draft_head]))
+        self._state = StateMemory(models, rows, self._max_positions, self._device)
         self._state.allocate(self._state.divide(0))  # the smallest cache that a step can run on
-        most_logits = max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)
+        most_logits = max(
+            max(rows, self._most_verified) * self._model.lm_head.outputs, _SCORED_LOGITS
+        )
         return _LOGITS_COPIES * torch.float32.itemsize * most_logits
 
     def allocate_cache(self, nbytes: int) -> tuple[Pool, ...]:
         pools = self._state.divide(nbytes, whole_length=bool(self._config.max_model_len))
         self._state.allocate(pools)
         return pools
+
+    def start(self, limits: Limits, arena: Tensor) -> None:
+        shared = self._backend, self._row_state, limits, arena
+        self._replayer.start(self._model, *shared)
+        if self._draft_head:
+            self._head_runner = HeadRunner(self._draft_head, *shared)
 
     def check(self, request: Request) -> None:
         if not isinstance(request.params, Sampling):
@@ -84,27 +115,35 @@ class GenerateTask:
             raise RequestError("max_tokens leaves no token to generate; raise it.", "max_tokens")
 
     def forward(self, plan: Plan, spans: Spans, images: StepImages | None) -> Forward:
-        self._state.apply(plan.cache)
+        self._state.apply(plan.cache, self._replayer)
         if len(plan.rows) == 0:
             return self._wait_for_tower
-        hidden = self._backend.run(spans, plan.token_ids, None, plan.logit_indices, images)
+        all_hidden = None
+        if self._head_runner and (plan.num_head_drafts or plan.following_tokens is not None):
+            all_hidden = self._backend.run(spans, plan.token_ids, None, None, images)
+            hidden = select_rows(all_hidden, plan.logit_indices)
+        else:
+            hidden = self._backend.run(spans, plan.token_ids, None, plan.logit_indices, images)
         prompt_logprobs = [
             self._score(hidden, scoring, _adapter_of(scoring, plan, spans))
             for scoring in plan.scorings
         ]
+        step = _LaunchedStep(plan, spans, prompt_logprobs, all_hidden)
         num_ending = len(plan.ending)
         if num_ending == 0:
-            return partial(self._skip_sampling, prompt_logprobs)
+            return partial(self._skip_sampling, step)
 
-        rows = upload(plan.rows[plan.ending], self._device)
         if plan.scorings:
             hidden = hidden[:num_ending]
         groups = spans.groups
-        if num_ending < len(plan.rows):
-            groups = _ending_groups(groups, plan.ending)
+        if plan.verifies:
+            groups = _logit_groups(groups, np.repeat(plan.ending, plan.counts))
+        elif num_ending < len(plan.rows):
+            groups = _logit_groups(groups, plan.ending)
         head = self._model.lm_head
         logits = head.mixed(hidden, groups, self._backend.head_lora()).contiguous()
-        return partial(self._sample, logits, rows, prompt_logprobs)
+        rows = upload(plan.rows[plan.ending], self._device)
+        return partial(self._sample, step, logits, rows)
 
     def _wait_for_tower(self, inputs: SamplingInputs | None) -> Callable[[], Result]:
         """Finish a step with no tokens. Without a wait, such steps would pile up on the device."""
@@ -117,36 +156,62 @@ class GenerateTask:
         return wait
 
     def _skip_sampling(
-        self, prompt_logprobs: list[_PendingLogprobs], inputs: SamplingInputs | None
+        self, step: _LaunchedStep, inputs: SamplingInputs | None
     ) -> Callable[[], Result]:
         """Finish a step in which no span reaches the end of its sequence."""
-        return lambda: Result(prompt_logprobs=_collect(prompt_logprobs))
+        if self._head_runner and step.all_hidden is not None:
+            self._head_runner.fill(step.plan, step.spans, step.all_hidden, None)
+        return lambda: Result(prompt_logprobs=_collect(step.prompt_logprobs))
 
     def _sample(
-        self,
-        logits: Tensor,
-        rows: Tensor,
-        prompt_logprobs: list[_PendingLogprobs],
-        inputs: SamplingInputs | None,
+        self, step: _LaunchedStep, logits: Tensor, rows: Tensor, inputs: SamplingInputs | None
     ) -> Callable[[], Result]:
         """Launch the choice of tokens. Only the first rank has inputs; the rest get its tokens."""
+        plan = step.plan
         wait_for_logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
         if inputs is None:
-            tokens = torch.empty_like(rows, dtype=torch.int32)
+            tokens = torch.empty(len(logits), dtype=torch.int32, device=self._device)
         else:
             tokens, wait_for_logprobs = sample(logits, inputs, self._backend)
         wait_for_tokens = download(self._ranks.broadcast(tokens))
-        # The next step, which may be planned already, looks these up: NOT_FINITE is no valid id.
-        self._row_state.last_sampled[rows] = tokens.clamp(min=0)
+        if not plan.verifies:
+            # The next step may be planned already, and looks these up. NOT_FINITE is no valid id.
+            self._row_state.last_sampled[rows] = tokens.clamp(min=0)
+        wait_for_guesses = self._run_head(step, wait_for_tokens)
 
         def wait() -> Result:
+            sampled = wait_for_tokens()
+            logprobs = wait_for_logprobs()
+            if plan.verifies:
+                runs = accepted_rows(plan, sampled)
+                stood = [sampled[run.start : run.stop].tolist() for run in runs]
+                logprobs = _logprobs_of_runs(logprobs, runs)
+            else:
+                stood = sampled[:, None].tolist()
             return Result(
-                tokens=wait_for_tokens()[:, None].tolist(),
-                logprobs=wait_for_logprobs(),
-                prompt_logprobs=_collect(prompt_logprobs),
+                tokens=stood,
+                logprobs=logprobs,
+                prompt_logprobs=_collect(step.prompt_logprobs),
+                head_drafts=wait_for_guesses().tolist() if wait_for_guesses else (),
             )
 
         return wait
+
+    def _run_head(
+        self, step: _LaunchedStep, wait_for_tokens: Callable[[], np.ndarray]
+    ) -> Callable[[], np.ndarray] | None:
+        """Launch the draft head's work, and return a function that waits for any guesses."""
+        plan, spans, _, hidden = step
+        if self._head_runner is None or hidden is None:
+            return None
+        if not plan.verifies and not plan.num_head_drafts:
+            self._head_runner.fill(plan, spans, hidden, None)
+            return None
+        sampled = wait_for_tokens()
+        self._head_runner.fill(plan, spans, hidden, sampled)
+        if not plan.num_head_drafts:
+            return None
+        return self._head_runner.guess(plan, spans, hidden, sampled, accepted_rows(plan, sampled))
 
     def _score(
         self, hidden: Tensor, scoring: Scoring, adapter: Resident | None
@@ -170,9 +235,19 @@ def _adapter_of(scoring: Scoring, plan: Plan, spans: Spans) -> Resident | None:
     return spans.groups[digests.index(scoring.digest)].adapter
 
 
-def _ending_groups(groups: Sequence[Group], ending: np.ndarray) -> list[Group]:
-    """Return the groups with only their ending spans, numbered as the rows of the logits are."""
-    stops = np.searchsorted(ending, [group.stop for group in groups]).tolist()
+def _logprobs_of_runs(
+    by_row: dict[int, list[Logprobs]], runs: list[range]
+) -> dict[int, list[Logprobs]]:
+    return {
+        span: [entry for row in run for entry in by_row[row]]
+        for span, run in enumerate(runs)
+        if run.start in by_row
+    }
+
+
+def _logit_groups(groups: Sequence[Group], spans: np.ndarray) -> list[Group]:
+    """Return the groups of the rows of logits, given the span of each row."""
+    stops = np.searchsorted(spans, [group.stop for group in groups]).tolist()
     kept = []
     first = 0
     for group, stop in zip(groups, stops, strict=True):

@@ -1,6 +1,7 @@
 """The task of embedding and classifying. Each input runs whole in one step, with no KV cache."""
 
 import numpy as np
+from torch import Tensor
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import RequestError
@@ -52,6 +53,9 @@ class PoolingTask:
 
     def allocate_cache(self, nbytes: int) -> tuple[Pool, ...]:
         return ()
+
+    def start(self, limits: Limits, arena: Tensor) -> None:
+        pass
 
     def check(self, request: Request) -> None:
         if not isinstance(request.params, Pooling):

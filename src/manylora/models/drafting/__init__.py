@@ -1,0 +1,1 @@
+"""Draft heads, which guess a sequence's next tokens from the model's last hidden state."""

@@ -1,0 +1,40 @@
+"""Takes recurrent states past the draft tokens that stood, from where they were before any."""
+
+import numpy as np
+from torch import Tensor, nn
+
+from manylora.kernels.interface import Group, Spans
+from manylora.layers import Batch
+from manylora.layers.mixer import RecurrentLayer
+from manylora.models.model import Model
+from manylora.runner.backends.interface import Backend, RowState
+from manylora.scheduler.plan import Limits, Replay
+
+
+class _RecurrentLayers(Model):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.config, "generate")
+        self._layers = [layer for layer in model.modules() if isinstance(layer, RecurrentLayer)]
+        self.layers = nn.ModuleList(self._layers)
+
+    def forward(self, batch: Batch) -> Tensor:
+        for layer in self._layers:
+            layer.replay(batch)
+        return batch.positions[:, None]  # nothing reads a replay's output
+
+
+class Replayer:
+    """The layers kept their inputs, so no weights are read."""
+
+    def start(
+        self, model: Model, backend: Backend, rows: RowState, limits: Limits, arena: Tensor
+    ) -> None:
+        layers = _RecurrentLayers(model)
+        if limits.max_speculative_batch and layers.layers:
+            self._backend = backend.start_beside(layers, rows, limits, arena)
+
+    def __call__(self, replays: list[Replay]) -> None:
+        rows, starts, counts, first_tokens = np.array(replays).T
+        spans = Spans(rows, starts, counts, [Group(None, 0, len(rows))])
+        indices = spans.positions + np.repeat(first_tokens - starts, counts)
+        self._backend.run(spans, indices.astype(np.int32), None, None)
