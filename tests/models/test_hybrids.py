@@ -44,6 +44,24 @@ def test_ngram_embeddings_are_refused_by_name(tmp_path):
         Driver(tmp_path, device="cpu")
 
 
+def test_a_saved_router_brings_its_buffer(moe, tmp_path):
+    base = moe("nemotron")
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}
+    reference = save_trained(base, "generate", tmp_path, 0, **settings)
+    assert_matches(base, tmp_path, reference)
+    edit_tensors(tmp_path, lambda old: {key: old[key] + ("bias" in key) for key in old})
+    with pytest.raises(AdapterError, match="correction_bias: it changes"):
+        load(tmp_path, survey(base))
+
+
+@pytest.mark.parametrize("settings", [{"bias": "all"}, {"target_modules": ["conv1d"], "r": 176}])
+def test_a_changed_convolution_is_refused_as_such(moe, settings, tmp_path):
+    base = moe("granite4")
+    save_trained(base, "generate", tmp_path, 0, **{"target_modules": ["q_proj"]} | settings)
+    with pytest.raises(AdapterError, match=r"conv1d.*changes a convolution"):
+        load(tmp_path, survey(base))
+
+
 def test_nemotron_as_its_own_code_names_it(tmp_path):
     """Its checkpoints, and adapters that were trained with that code, say `backbone`."""
     base = save_base("nemotron", "generate", tmp_path / "base")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from manylora.adapters.diagnostics import Diagnostics
@@ -88,8 +89,11 @@ class SiteFinder:
         self._outer = _OUTER_NAMES | {base.backbone}
         self._unused = tuple(f"{self.inner(name)}." for name in base.unused)
         self._by_inner: defaultdict[str, list[str]] = defaultdict(list)
+        self._prefixes = set[str]()
         for name in base.sites:
-            self._by_inner[self.inner(name)].append(name)
+            inner = self.inner(name)
+            self._by_inner[inner].append(name)
+            self._prefixes.add(name.removesuffix(inner))
 
     def inner(self, path: str) -> str:
         parts = path.split(".")
@@ -104,6 +108,15 @@ class SiteFinder:
             names = self._by_inner.get(spelling, ())
             if len(names) == 1:
                 return names[0]
+        return None
+
+    def find_fixed(self, path: str) -> Tensor | None:
+        """Return a tensor of the base that belongs to no site, such as a convolution's weight."""
+        inner = self.inner(_SPARE_COPY.sub("", path))
+        for prefix in self._prefixes:
+            tensor = self._base.stored(prefix + inner)
+            if tensor is not None:
+                return tensor
         return None
 
     def is_of_tower(self, path: str) -> bool:
@@ -154,8 +167,8 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
                 diagnostics.warn(
                     key, f"left out: that module has no part in the task {base.task!r}."
                 )
-            else:
-                diagnostics.refuse(key, _why_unplaced(path, bool(readings), base))
+            elif not _is_copy(tensor, sites.find_fixed(path)):
+                diagnostics.refuse(key, _why_unplaced(path, readings, sites, base))
             continue
         site, module, role, adapter = found
         if not tensor.is_floating_point():
@@ -276,15 +289,15 @@ def _trained_names(base: Base, sites: SiteFinder, prefixes: Counter[str]) -> dic
     return names
 
 
-def _why_unplaced(path: str, known_form: bool, base: Base) -> str:
+def _is_copy(tensor: Tensor, original: Tensor | None) -> bool:
+    """A saved module brings its buffers too, which training leaves as they were."""
+    return original is not None and torch.equal(tensor, original.to(tensor.dtype))
+
+
+def _why_unplaced(path: str, readings: list[tuple], sites: SiteFinder, base: Base) -> str:
     parts = set(path.split("."))
     if parts & {"lora_a", "lora_b"}:
         return "named as torchtune or mlx-lm name tensors. Use the files that they export for PEFT."
-    if not known_form:
-        return (
-            "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with "
-            "PEFT's save_pretrained."
-        )
     if parts & {"score", "classifier"} and base.task != "classify":
         return (
             f"a classification head, but the base is served to {base.task}. Start it with "
@@ -294,6 +307,17 @@ def _why_unplaced(path: str, known_form: bool, base: Base) -> str:
         return (
             "a classification head, but the base scores by its logits for yes and no. Serve a "
             "plain base to classify."
+        )
+    names = [path, *(f"{module}.weight" for module, _, _ in readings)]
+    if any(sites.find_fixed(name) is not None for name in names):
+        return (
+            "it changes a convolution, or another of the base's tensors that all adapters share. "
+            "Leave it out of training, or merge the adapter and serve that as a base."
+        )
+    if not readings:
+        return (
+            "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with "
+            "PEFT's save_pretrained."
         )
     return (
         f"the served {base.architecture} has no such module, so the adapter was trained on a "

@@ -100,6 +100,8 @@ class Base:
 
     It is laid out as in an unquantized checkpoint.
     """
+    stored: Callable[[str], Tensor | None]
+    """Any tensor of the checkpoint as it is stored, or None if there is none of that name."""
 
 
 class Pieces(NamedTuple):

@@ -87,6 +87,7 @@ class ModelSpec:
                 _is_quantized_in_tower(site, tensors) for site in sites.sites.values()
             ),
             read=sites.read,
+            stored=tensors.stored,
         )
 
 
