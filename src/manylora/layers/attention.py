@@ -13,10 +13,8 @@ from manylora.layers.norm import RMSNorm
 from manylora.layers.rotary import Rotary
 from manylora.layers.state import Paged, Shared, State
 from manylora.layers.vector import Vector
-from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Heads
-from manylora.weights.sites import Site
 
 
 class Attention(Mixer):
@@ -24,10 +22,9 @@ class Attention(Mixer):
 
     With `window`, a token sees only those at most that far away. `norms` are for each head's query
     and key, before the rotation, and `norms_values` gives values such a norm without weights.
-    `sinks` has a logit for each head that only enters softmax's denominator. These layers must also
-    be attributes of the parent module, assigned before this one. If `gated`, each query is followed
-    by a gate of its size, whose sigmoid multiplies the head's output. A layer that `shares` an
-    earlier one's keys and values takes a product of queries alone.
+    `sinks` has a logit for each head that only enters softmax's denominator. If `gated`, each query
+    is followed by a gate of its size, whose sigmoid multiplies the head's output. A layer that
+    `shares` an earlier one's keys and values takes a product of queries alone.
     """
 
     kind: ClassVar[MixerKind] = ATTENTION
@@ -61,22 +58,20 @@ class Attention(Mixer):
         self._norms = norms
         self._norms_values = norms_values
         self.stores = shares is None
-        self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
+        self._borrowed = sinks, shares
 
     def size(self, itemsize: int) -> MixerSize:
         kept_bytes = 2 * self.heads.key_value.whole * itemsize if self.stores else 0
         return MixerSize(self.heads.query.whole, kept_bytes, self.window)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
+    def _gather(self, context: LoadContext) -> AttentionWeights:
         heads = self.heads
         sinks, _ = self._borrowed
         self._dtype = context.cache_dtype or context.dtype
         window = self.window
         if window is not None and window >= context.max_positions:
             window = None  # it would never hide a key
-        self.weights = AttentionWeights(
+        return AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,
@@ -114,11 +109,10 @@ class Attention(Mixer):
 
         The keys and values also go to the cache, if there is one.
         """
+        weights = self.weights
         if batch.angles is not None:
-            return batch.kernels.mixer(self.kind).store(
-                qkv, replace(self.weights, rotary=batch.angles)
-            )
-        return batch.kernels.mixer(self.kind).store(qkv, self.weights)
+            weights = replace(weights, rotary=batch.angles)
+        return batch.kernels.mixer(self.kind).store(qkv, weights)
 
     def attend(self, heads: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:
         """`shared` is what `store` gave in the layer that this one shares."""

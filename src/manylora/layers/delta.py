@@ -11,17 +11,14 @@ from manylora.layers.mixer import MixerSize, RecurrentLayer
 from manylora.layers.norm import RMSNorm
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
-from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Heads
-from manylora.weights.sites import Site
 
 
 class GatedDelta(RecurrentLayer):
     """The gated delta rule, with the convolution before it and the gated norm after it.
 
-    See `DeltaWeights`. `heads` counts the value heads, and the key heads that they share. The other
-    layers must be attributes of the parent module, assigned before this one.
+    See `DeltaWeights`. `heads` counts the value heads, and the key heads that they share.
     """
 
     kind = DELTA
@@ -52,11 +49,10 @@ class GatedDelta(RecurrentLayer):
         width = self.heads.query.whole * self.value_size
         return MixerSize(width, kept_bytes=4 * width, recurrent=True)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
-        heads, (convolution, log_rates, time_bias, norm) = self.heads, self._borrowed
-        self.weights = DeltaWeights(
+    def _gather(self, context: LoadContext) -> DeltaWeights:
+        heads = self.heads
+        convolution, log_rates, time_bias, norm = self._borrowed
+        return DeltaWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             key_heads=heads.key_value.local(context.ranks) // heads.size,
             key_size=heads.size,
@@ -70,12 +66,8 @@ class GatedDelta(RecurrentLayer):
 
     def state(self) -> State:
         weights = self.weights
-        return Recurrent(
-            (
-                (weights.heads, weights.value_size, weights.key_size),
-                tuple(weights.convolution.shape),
-            )
-        )
+        matrices = weights.heads, weights.value_size, weights.key_size
+        return Recurrent((matrices, tuple(weights.convolution.shape)))
 
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(

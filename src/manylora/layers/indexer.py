@@ -16,17 +16,14 @@ from manylora.layers.mixer import Mixer, MixerSize
 from manylora.layers.norm import RMSNorm
 from manylora.layers.rotary import Rotary
 from manylora.layers.state import Paged, State
-from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Heads
-from manylora.weights.sites import Site
 
 
 class GroupChooser(Mixer):
     """Chooses groups of `group_size` tokens, up to `budget` tokens; see `IndexerWeights`.
 
-    Every rank does all of this. `norms`, of the queries and the key, must be attributes of the
-    parent module, assigned before this one.
+    Every rank does all of this. `norms` are those of the queries and the key.
     """
 
     kind = INDEXER
@@ -56,12 +53,10 @@ class GroupChooser(Mixer):
         key_size = self._heads.size // self._group_size
         return MixerSize(self._heads.count * key_size // 2, kept_bytes=key_size * itemsize)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
+    def _gather(self, context: LoadContext) -> IndexerWeights:
         query_norm, key_norm = self._norms
         self._dtype = context.dtype
-        self.weights = IndexerWeights(
+        return IndexerWeights(
             heads=self._heads.count,
             head_size=self._heads.size,
             group_size=self._group_size,
@@ -86,7 +81,7 @@ class GroupChooser(Mixer):
 
 
 class SparseAttention(Attention):
-    """Gated attention to what `chooser` picks. That must be loaded before this layer."""
+    """Gated attention to what `chooser` picks."""
 
     kind = SPARSE_ATTENTION
     weights: SparseAttentionWeights
@@ -95,15 +90,12 @@ class SparseAttention(Attention):
         self, heads: Heads, chooser: GroupChooser, rotary: Rotary, norms: tuple[RMSNorm, RMSNorm]
     ) -> None:
         super().__init__(heads, rotary=rotary, norms=norms, gated=True)
-        self._chooser = (chooser,)  # so that it is not a child module
+        self._chooser = (chooser,)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
-        super().load(sites, first, checkpoint, context)
+    def _gather(self, context: LoadContext) -> SparseAttentionWeights:
         [chooser] = self._chooser
-        self.weights = SparseAttentionWeights(
-            **vars(self.weights),
+        return SparseAttentionWeights(
+            **vars(super()._gather(context)),
             group_size=chooser.weights.group_size,
             dense_tokens=chooser.weights.dense_tokens,
         )

@@ -37,8 +37,7 @@ class LatentSizes(NamedTuple):
 class LatentAttention(Mixer):
     """Latent attention, with the kv_b_proj that it absorbs. It stands where that module does.
 
-    The norms must be attributes of the parent module, assigned before this one. Every rank keeps
-    the whole cache.
+    Every rank keeps the whole cache.
     """
 
     kind = LATENT
@@ -59,7 +58,6 @@ class LatentAttention(Mixer):
         self._rotary = rotary
         self._scale = scale
         self._interleaved = interleaved
-        # In tuples, so that they are not taken for child modules.
         self._norms = latent_norm, query_norm
         self._expansion = (Linear(sizes.latent, sizes.by_head(sizes.plain + sizes.value)),)
 

@@ -10,17 +10,14 @@ from manylora.layers.mixer import MixerSize, RecurrentLayer
 from manylora.layers.norm import GroupNorm
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
-from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Heads
-from manylora.weights.sites import Site
 
 
 class SelectiveScan(RecurrentLayer):
     """Mamba-2 after its convolution, with the gated norm; see `MambaWeights`.
 
-    `heads` counts the heads, and the groups that they form. The other layers must be attributes of
-    the parent module, assigned before this one.
+    `heads` counts the heads, and the groups that they form.
     """
 
     kind = MAMBA
@@ -41,19 +38,17 @@ class SelectiveScan(RecurrentLayer):
         self._heads = heads
         self._state_size = state_size
         self._time_limits = time_limits
-        self._borrowed = log_rates, time_bias, skip, norm  # so that they are not child modules
+        self._borrowed = log_rates, time_bias, skip, norm
 
     def size(self, itemsize: int) -> MixerSize:
         width = self._heads.query.whole * self._state_size
         return MixerSize(width, kept_bytes=4 * width, recurrent=True)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
+    def _gather(self, context: LoadContext) -> MambaWeights:
         heads = self._heads
         log_rates, time_bias, skip, norm = self._borrowed
         self._ranks = context.ranks
-        self.weights = MambaWeights(
+        return MambaWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             groups=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from manylora.kernels.interface import LinearOutput, MixerKind
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
 from manylora.weights.sites import Site
 
 MOST_VERIFIED = 128
@@ -26,13 +28,26 @@ class MixerSize(NamedTuple):
 
 
 class Mixer(Layer):
-    """Its `forward` takes its operations from `batch.kernels.mixer`."""
+    """Its `forward` takes its operations from `batch.kernels.mixer`.
+
+    The layers that it is given must be attributes of the parent module, assigned before it. It
+    keeps them in tuples, so that they are not taken for child modules.
+    """
 
     kind: ClassVar[MixerKind]
     weights: Any
 
     def sites(self, path: str) -> Sequence[Site]:
         return ()
+
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        self.weights = self._gather(context)
+
+    def _gather(self, context: LoadContext) -> Any:
+        """Return what its kernels need, from the layers that it was given."""
+        raise NotImplementedError
 
     def size(self, itemsize: int) -> MixerSize:
         """Return its size where a value takes `itemsize` bytes. It need not be loaded."""

@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from manylora.kernels.mixers.streams import STREAMS, Injection, StreamWeights
@@ -7,16 +5,13 @@ from manylora.layers.batch import Batch
 from manylora.layers.linear import Linear
 from manylora.layers.mixer import Mixer, MixerSize
 from manylora.layers.norm import GroupNorm
-from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
-from manylora.weights.sites import Site
 
 
 class Streams(Mixer):
     """Blends `count` residual streams into a block's input, through gates of low `rank`.
 
     `down` gives that rank, and then may give a logit for each stream's share of the block's output.
-    The other layers must be attributes of the parent module, assigned before this one.
     """
 
     kind = STREAMS
@@ -26,16 +21,14 @@ class Streams(Mixer):
         super().__init__()
         self._count = count
         self._rank = rank
-        self._borrowed = norm, down, up  # so that they are not child modules
+        self._borrowed = norm, down, up
 
     def size(self, itemsize: int) -> MixerSize:
         return MixerSize(width=0, kept_bytes=0)
 
-    def load(
-        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
-    ) -> None:
+    def _gather(self, context: LoadContext) -> StreamWeights:
         norm, _, _ = self._borrowed
-        self.weights = StreamWeights(count=self._count, rank=self._rank, norm=norm.weights)
+        return StreamWeights(count=self._count, rank=self._rank, norm=norm.weights)
 
     def forward(
         self, streams: Tensor, injection: Injection | None, batch: Batch

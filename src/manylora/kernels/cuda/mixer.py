@@ -57,11 +57,11 @@ class CudaMixer:
 
     def capacity(self, size: StepSize) -> tuple[int, ...]:
         """Return the most items that each of its lists can have in a step of this size."""
-        raise NotImplementedError
+        return ()
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         """List the work for these spans, in a step that is padded to `tokens`."""
-        raise NotImplementedError
+        return MixerWork(())
 
     def operations(self, step: MixerStep) -> Any:
         """Return the object whose methods the layers call in this step."""

@@ -24,8 +24,8 @@ from manylora.layers import (
     split,
 )
 from manylora.models.decoder import Decoder
-from manylora.models.families.llama import SelfAttention, Traits, run_blocks
-from manylora.models.families.mamba2 import Mamba2, MambaShape
+from manylora.models.families.llama import SelfAttention, Traits, attention_heads, run_blocks
+from manylora.models.families.mamba2 import Mamba2
 from manylora.models.model import FastPath, require
 from manylora.protocol import Task
 
@@ -42,9 +42,9 @@ def _norm(config: Any) -> RMSNorm:
 
 def _mamba(config: Any) -> Mamba2:
     require(config, hidden_act="silu")
-    shape = MambaShape(
-        hidden_size=config.hidden_size,
-        heads=Heads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_head),
+    return Mamba2(
+        config.hidden_size,
+        Heads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_head),
         state_size=config.mamba_d_state,
         taps=config.mamba_d_conv,
         bias=config.mamba_proj_bias,
@@ -52,7 +52,6 @@ def _mamba(config: Any) -> Mamba2:
         time_limits=config.time_step_limit or (0.0, math.inf),
         eps=config.rms_norm_eps,
     )
-    return Mamba2(shape)
 
 
 class SharedMlp(nn.Module):
@@ -109,9 +108,8 @@ class GraniteStack(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
-        rotary = Rotary(config, head_size) if config.position_embedding_type == "rope" else None
+        heads = attention_heads(config)
+        rotary = Rotary(config, heads.size) if config.position_embedding_type == "rope" else None
         traits = Traits(
             activation=config.hidden_act,
             qkv_bias=config.attention_bias,

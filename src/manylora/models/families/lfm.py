@@ -22,11 +22,8 @@ from manylora.layers import (
     split,
 )
 from manylora.layers.convolution import Convolution
-from manylora.models.decoder import Decoder
-from manylora.models.families import multimodal
-from manylora.models.families.llama import run_blocks
-from manylora.models.model import FastPath, require
-from manylora.protocol import Task
+from manylora.models.families.llama import Llama, SelfAttention, Traits, attention_heads, run_blocks
+from manylora.models.model import require
 
 
 class ShortConvolution(nn.Module):
@@ -42,15 +39,11 @@ class ShortConvolution(nn.Module):
         return self.out_proj(self.conv(batch, self.in_proj(x, batch)), batch)
 
 
-def _qkv(config: Any, heads: Heads, bias: bool) -> Linear:
-    parts = {"q_proj": heads.query, "k_proj": heads.key_value, "v_proj": heads.key_value}
-    return Linear(config.hidden_size, parts, bias=bias)
-
-
 class Lfm2Attention(nn.Module):
     def __init__(self, config: Any, heads: Heads, rotary: Rotary) -> None:
         super().__init__()
-        self.qkv_proj = _qkv(config, heads, bias=False)
+        parts = {"q_proj": heads.query, "k_proj": heads.key_value, "v_proj": heads.key_value}
+        self.qkv_proj = Linear(config.hidden_size, parts)
         self.q_layernorm = RMSNorm(heads.size, config.norm_eps)
         self.k_layernorm = RMSNorm(heads.size, config.norm_eps)
         self.attention = Attention(heads, rotary=rotary, norms=(self.q_layernorm, self.k_layernorm))
@@ -60,19 +53,20 @@ class Lfm2Attention(nn.Module):
         return self.out_proj(self.attention(self.qkv_proj(x, batch), batch), batch)
 
 
-class Lfm3Attention(nn.Module):
-    def __init__(self, config: Any, heads: Heads, rotary: Rotary, window: int | None) -> None:
-        super().__init__()
-        self.qkv_proj = _qkv(config, heads, config.attention_bias)
-        self.q_norm = RMSNorm(heads.size, config.norm_eps)
-        self.k_norm = RMSNorm(heads.size, config.norm_eps)
-        norms = self.q_norm, self.k_norm
-        self.attention = Attention(heads, rotary=rotary, window=window, norms=norms)
+class Lfm3Attention(SelfAttention):
+    def __init__(self, config: Any, heads: Heads, rotary: Rotary, sliding: bool) -> None:
+        traits = Traits(
+            activation="silu",
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            head_norms=True,
+            sliding_window=config.sliding_window,
+        )
+        super().__init__(config, traits, heads, rotary, sliding)
         self.g_proj = None
         if config.use_attention_gate:
             scalars = Heads(heads.count, heads.kv_count, 1).query
             self.g_proj = Linear(config.hidden_size, scalars, quantize=False)
-        self.o_proj = Linear(heads.query, config.hidden_size, bias=config.attention_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         attended = self.attention(self.qkv_proj(x, batch), batch)
@@ -160,12 +154,11 @@ class LfmStack(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+        heads = attention_heads(config)
         is_lfm3 = config.model_type == "lfm3"
-        rotaries = {"full_attention": Rotary(config, head_size)}
+        rotaries = {"full_attention": Rotary(config, heads.size)}
         if is_lfm3:
-            rotaries = {kind: Rotary(config, head_size, kind) for kind in config.rope_parameters}
+            rotaries = {kind: Rotary(config, heads.size, kind) for kind in config.rope_parameters}
         self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True)
         self.layers = nn.ModuleList()
         operator: nn.Module
@@ -175,8 +168,7 @@ class LfmStack(nn.Module):
             elif kind not in rotaries:
                 raise ConfigError(f"config.json has layer_types that are not implemented: {kind}.")
             elif is_lfm3:
-                window = config.sliding_window - 1 if kind == "sliding_attention" else None
-                operator = Lfm3Attention(config, heads, rotaries[kind], window)
+                operator = Lfm3Attention(config, heads, rotaries[kind], kind == "sliding_attention")
             else:
                 operator = Lfm2Attention(config, heads, rotaries[kind])
             self.layers.append(LfmBlock(config, operator, layer))
@@ -186,23 +178,17 @@ class LfmStack(nn.Module):
         return run_blocks(self.embed_tokens, self.layers, self.embedding_norm, batch)
 
 
-class Lfm2(Decoder):
+class Lfm2(Llama):
     """Also the text of LFM2-VL."""
 
     model_type = "lfm2"
-    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.LAST_TOKENS
 
-    def __init__(self, config: Any, task: Task) -> None:
-        text = multimodal.text_config(config)
-        require(text, is_causal=True)
-        super().__init__(text, task)
-        stack = LfmStack(text)
-        self.model = stack if text is config else multimodal.LanguageModel(stack, config)
-        self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
-        self.add_head(stack.embed_tokens)
+    def _traits(self, config: Any) -> Traits:
+        require(config, is_causal=True)
+        return Traits(activation="silu")
 
-    def rename(self, key: str) -> str | None:
-        return super().rename(multimodal.rename(key, self.model))
+    def _stack(self, config: Any, traits: Traits) -> nn.Module:
+        return LfmStack(config)
 
 
 class Lfm2Moe(Lfm2):

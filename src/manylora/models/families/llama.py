@@ -61,6 +61,12 @@ def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
     return RMSNorm(width, config.rms_norm_eps, offset=traits.norm_offset)
 
 
+def attention_heads(config: Any) -> Heads:
+    count = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // count
+    return Heads(count, config.num_key_value_heads, size)
+
+
 def _window(traits: Traits) -> int | None:
     """A causal config's window counts the token itself; a bidirectional one's is a distance."""
     if not traits.sliding_window:
@@ -195,14 +201,13 @@ class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
         width = config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+        heads = attention_heads(config)
         kinds = _layer_types(config, traits)
         rotaries = dict.fromkeys(
-            kinds, Rotary(config, head_size, scales_queries=traits.scales_queries)
+            kinds, Rotary(config, heads.size, scales_queries=traits.scales_queries)
         )
         for kind in rotaries.keys() & config.rope_parameters.keys():
-            rotaries[kind] = Rotary(config, head_size, kind)
+            rotaries[kind] = Rotary(config, heads.size, kind)
         block = BlockWithOutputNorms if traits.output_norms else Block
         self.embed_tokens = Embedding(
             config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier

@@ -1,6 +1,6 @@
 """The Mamba-2 layer that Nemotron and Granite share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -10,42 +10,42 @@ from manylora.layers.mamba import SelectiveScan
 from manylora.layers.norm import GroupNorm
 
 
-@dataclass(frozen=True, kw_only=True)
-class MambaShape:
-    hidden_size: int
-    heads: Heads
-    """Its KV heads are the groups that share B and C."""
-    state_size: int
-    taps: int
-    bias: bool
-    convolution_bias: bool
-    time_limits: tuple[float, float]
-    eps: float
-
-
 class Mamba2(nn.Module):
-    def __init__(self, shape: MambaShape) -> None:
+    """The KV heads of `heads` are the groups that share B and C."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        heads: Heads,
+        *,
+        state_size: int,
+        taps: int,
+        bias: bool,
+        convolution_bias: bool,
+        time_limits: tuple[float, float],
+        eps: float,
+    ) -> None:
         super().__init__()
-        inner = shape.heads.query
-        shared = replace(shape.heads, size=shape.state_size).key_value
-        scalars = replace(shape.heads, size=1).query
+        inner = heads.query
+        shared = replace(heads, size=state_size).key_value
+        scalars = replace(heads, size=1).query
         channels = inner + shared + shared
-        self.in_proj = Linear(shape.hidden_size, inner + channels + scalars, bias=shape.bias)
-        self.conv1d = Convolution(channels, shape.taps, bias=shape.convolution_bias, after=inner)
+        self.in_proj = Linear(hidden_size, inner + channels + scalars, bias=bias)
+        self.conv1d = Convolution(channels, taps, bias=convolution_bias, after=inner)
         self.A_log = Vector(scalars)
         self.dt_bias = Vector(scalars)
         self.D = Vector(scalars)
-        self.norm = GroupNorm(inner, shape.eps)
+        self.norm = GroupNorm(inner, eps)
         self.scan = SelectiveScan(
-            shape.heads,
-            shape.state_size,
-            shape.time_limits,
+            heads,
+            state_size,
+            time_limits,
             log_rates=self.A_log,
             time_bias=self.dt_bias,
             skip=self.D,
             norm=self.norm,
         )
-        self.out_proj = Linear(inner, shape.hidden_size, bias=shape.bias)
+        self.out_proj = Linear(inner, hidden_size, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         projected = self.in_proj(x, batch)

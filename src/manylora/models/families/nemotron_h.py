@@ -17,8 +17,8 @@ from manylora.layers import (
     split,
 )
 from manylora.models.decoder import Decoder
-from manylora.models.families.llama import SelfAttention, Traits
-from manylora.models.families.mamba2 import Mamba2, MambaShape
+from manylora.models.families.llama import SelfAttention, Traits, attention_heads
+from manylora.models.families.mamba2 import Mamba2
 from manylora.models.families.moe import SigmoidRouter
 from manylora.models.model import FastPath, require
 from manylora.protocol import Task
@@ -76,12 +76,11 @@ def _mixer(config: Any, kind: str) -> nn.Module:
     if kind == "mlp":
         return UngatedFeedForward(config, config.intermediate_size)
     if kind in ("full_attention", "attention"):
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         traits = Traits(activation=config.mlp_hidden_act)
-        return SelfAttention(config, traits, heads, rotary=None, sliding=False)
-    shape = MambaShape(
-        hidden_size=config.hidden_size,
-        heads=Heads(config.mamba_num_heads, config.n_groups, config.mamba_head_dim),
+        return SelfAttention(config, traits, attention_heads(config), rotary=None, sliding=False)
+    return Mamba2(
+        config.hidden_size,
+        Heads(config.mamba_num_heads, config.n_groups, config.mamba_head_dim),
         state_size=config.ssm_state_size,
         taps=config.conv_kernel,
         bias=config.use_bias,
@@ -89,7 +88,6 @@ def _mixer(config: Any, kind: str) -> nn.Module:
         time_limits=config.time_step_limit,
         eps=config.layer_norm_epsilon,
     )
-    return Mamba2(shape)
 
 
 class NemotronBlock(nn.Module):

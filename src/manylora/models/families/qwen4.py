@@ -11,7 +11,7 @@ from manylora.layers import Batch, Embedding, Heads, Linear, LinearOutput, RMSNo
 from manylora.layers.indexer import GroupChooser, SparseAttention
 from manylora.layers.norm import GroupNorm
 from manylora.layers.streams import Streams
-from manylora.models.families.llama import FeedForward, Traits
+from manylora.models.families.llama import FeedForward, SelfAttention, Traits, attention_heads
 from manylora.models.families.moe import MixtureWithSharedExpert
 from manylora.models.families.qwen3_5 import GatedDeltaNet, Qwen3_5
 
@@ -40,23 +40,18 @@ class Indexer(nn.Module):
         return self.chooser(self.index_qk_proj(x, batch), batch)
 
 
-class IndexedAttention(nn.Module):
-    def __init__(self, config: Any, rotary: Rotary) -> None:
-        super().__init__()
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        with_gates = replace(heads, size=2 * heads.size).query
-        parts = {"q_proj": with_gates, "k_proj": heads.key_value, "v_proj": heads.key_value}
+class IndexedAttention(SelfAttention):
+    def __init__(self, config: Any, traits: Traits, rotary: Rotary) -> None:
+        heads = attention_heads(config)
+        super().__init__(config, traits, heads, rotary, sliding=False)
+        del self.attention  # its replacement must follow the indexer
         self.indexer = Indexer(config, rotary)
-        self.qkv_proj = Linear(config.hidden_size, parts, bias=config.attention_bias)
-        self.q_norm = _norm(heads.size, config)
-        self.k_norm = _norm(heads.size, config)
         norms = self.q_norm, self.k_norm
-        self.attention = SparseAttention(heads, self.indexer.chooser, rotary, norms)
-        self.o_proj = Linear(heads.query, config.hidden_size, bias=config.attention_bias)
+        self.sparse = SparseAttention(heads, self.indexer.chooser, rotary, norms)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         chosen = self.indexer(x, batch)
-        attended = self.attention.attend_to(self.qkv_proj(x, batch), chosen, batch)
+        attended = self.sparse.attend_to(self.qkv_proj(x, batch), chosen, batch)
         return self.o_proj(attended, batch)
 
 
@@ -113,7 +108,7 @@ class Qwen4Stack(nn.Module):
             if kind == "linear_attention":
                 mixer = GatedDeltaNet(config, sigmoid_gate=config.output_gate_type == "sigmoid")
             else:
-                mixer = IndexedAttention(config, rotary)
+                mixer = IndexedAttention(config, traits, rotary)
             self.layers.append(Qwen4Block(config, traits, mixer, layer))
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
 

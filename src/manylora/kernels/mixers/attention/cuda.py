@@ -18,6 +18,7 @@ from manylora.kernels.interface import LinearOutput, Spans
 from manylora.kernels.mixers.attention import AttentionWeights, cudnn, lists, paged
 from manylora.kernels.mixers.attention.heads import prepare_heads
 from manylora.kernels.mixers.attention.tiles import Tile, choose_tiles, padded
+from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 
 _DECODE_WAVES = 4
 """Contexts are split until each multiprocessor has about this many programs of decoding."""
@@ -100,15 +101,10 @@ class CudaAttention(CudaMixer):
         return spans + self._enough_items if self.workspace.paged else 0
 
 
-class AttentionLauncher:
-    """Launches the attention kernels of one step."""
-
+class AttentionLauncher(MixerLauncher[CudaAttention]):
     def __init__(self, mixer: CudaAttention, step: MixerStep) -> None:
-        self._mixer = mixer
-        self._workspace = mixer.workspace
-        self._step = step
+        super().__init__(mixer, step)
         self._sections = step.sections
-        self._launch = step.launch
         self._decodes, self._prefills, self._verifies = step.lists
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
@@ -132,7 +128,7 @@ class AttentionLauncher:
             rotary=weights.rotary,
             query_gain=weights.query_gain,
             **self._cache_arguments(weights),
-            **self._norm_arguments(weights),
+            **self._head_norm_arguments(weights),
             HEADS=weights.heads,
             KV_HEADS=weights.kv_heads if weights.stores else 0,
             SIZE=weights.head_size,
@@ -235,20 +231,12 @@ class AttentionLauncher:
         }
 
     def _cache_arguments(self, weights: AttentionWeights) -> dict[str, Any]:
-        cache = weights.cache
         keys = values = None
-        if cache is not None:
-            if weights.caches_fp8 and self._workspace.device_info.has_fp8:
-                cache = cache.view(torch.float8_e4m3fn)
-            keys, values = cache.unbind()
-        return {
-            "keys": keys,
-            "values": values,
-            "page_table": weights.page_table,
-            "table_width": 0 if weights.page_table is None else weights.page_table.shape[1],
-        }
+        if weights.cache is not None:
+            keys, values = self._typed(weights.cache).unbind()
+        return {"keys": keys, "values": values, **table_arguments(weights.page_table)}
 
-    def _norm_arguments(self, weights: AttentionWeights) -> dict[str, Any]:
+    def _head_norm_arguments(self, weights: AttentionWeights) -> dict[str, Any]:
         arguments: dict[str, Any] = {"arena": self._workspace.arena}
         if weights.query_norm is None or weights.key_norm is None:
             arguments.update(query_norm=None, key_norm=None, adapters=None)

@@ -3,13 +3,11 @@
 import triton
 import triton.language as tl
 
-from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import SCALE
 from manylora.kernels.cuda.fused import norm_tensor
 from manylora.kernels.cuda.values import load_product
-
-PAGE = tl.constexpr(PAGE_TOKENS)
+from manylora.kernels.mixers.attention.paged import PAGE
 
 
 @overlap.waits

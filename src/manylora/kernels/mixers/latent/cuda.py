@@ -14,7 +14,7 @@ from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import LinearOutput, Spans
-from manylora.kernels.mixers.attention.lists import list_decodes, list_prefills
+from manylora.kernels.mixers.attention.lists import VerifyItem, list_decodes, list_prefills
 from manylora.kernels.mixers.attention.tiles import Tile, padded
 from manylora.kernels.mixers.latent import LatentWeights, heads, paged
 from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
@@ -66,9 +66,9 @@ class CudaLatent(CudaMixer):
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         is_decoding = (spans.counts == 1) & self.workspace.paged
         splits = list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
-        decodes = paged.LatentItem(**splits._asdict(), size=np.ones_like(splits.token))
+        decodes = VerifyItem(**splits._asdict(), size=np.ones_like(splits.token))
         tiles = list_prefills(spans, np.flatnonzero(~is_decoding), [], _PROMPT_TOKENS)
-        prefills = paged.LatentItem(
+        prefills = VerifyItem(
             token=tiles.token,
             row=tiles.row,
             position=tiles.position,

@@ -5,28 +5,13 @@ once for them all. Its products are transposed: Hopper's matrix units want 64 ro
 which keys have and a token's heads may lack, and the wide sum then spreads over all warps.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import load_item
-from manylora.kernels.mixers.attention.paged import FLOOR, LOG2_E, PAGE
+from manylora.kernels.mixers.attention.paged import FLOOR, LOG2_E, PAGE, VERIFY
 
-
-class LatentItem(NamedTuple):
-    """`size` tokens from `position` on, over one of the `splits` of their context."""
-
-    token: Any
-    row: Any
-    position: Any
-    size: Any
-    split: Any
-    splits: Any
-
-
-LATENT_ITEM = tl.constexpr(LatentItem)
 STATISTICS = tl.constexpr(16)
 """Floats after each head's partial result, which hold its softmax's statistics and align it."""
 
@@ -46,7 +31,7 @@ def attend_latents(
     WIDTH: tl.constexpr = LATENT + ROTATED
     index = tl.program_id(0) // PARTS
     first_query = tl.program_id(0) % PARTS * QUERIES
-    item = load_item(items, index, LATENT_ITEM)
+    item = load_item(items, index, VERIFY)
     count = tl.minimum(item.size * HEADS - first_query, QUERIES)
     if count <= 0:
         overlap.leave()
@@ -118,7 +103,7 @@ def merge_latents(
     """
     head = tl.program_id(0) % HEADS
     index = tl.program_id(0) // HEADS
-    item = load_item(items, index, LATENT_ITEM)
+    item = load_item(items, index, VERIFY)
     overlap.admit_next()
     if (item.split > 0) | (item.splits <= 1):
         overlap.leave()

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize
+from manylora.kernels.cuda.mixer import CudaMixer, MixerStep
 from manylora.kernels.cuda.tiling import partials_of
-from manylora.kernels.cuda.work import MixerWork
-from manylora.kernels.interface import LinearOutput, Spans
+from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.launcher import MixerLauncher
 from manylora.kernels.mixers.streams import Injection, StreamWeights, gates
 
@@ -16,12 +15,6 @@ _COLUMNS = 512
 
 
 class CudaStreams(CudaMixer):
-    def capacity(self, size: StepSize) -> tuple[()]:
-        return ()
-
-    def list_work(self, spans: Spans, tokens: int) -> MixerWork:
-        return MixerWork(())
-
     def operations(self, step: MixerStep) -> "StreamLauncher":
         return StreamLauncher(self, step)
 
