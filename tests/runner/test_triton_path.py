@@ -14,12 +14,13 @@ from manylora.scheduler.plan import Readout
 from tests.support import adapter_kinds
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
+from tests.support.marks import WITHOUT_GPU
 from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
 
 SMALL = {"kv_cache_memory_bytes": 2**28, "adapter_memory": 2**28, "max_num_seqs": 32}
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
+@WITHOUT_GPU
 def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     folders = [None, *tiny_adapters.values()]
@@ -37,7 +38,7 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
         assert not folder or answer.gap(reference_model(tiny_llama)) > 0.01
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
+@WITHOUT_GPU
 def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     monkeypatch.setattr(
@@ -47,9 +48,7 @@ def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     with Driver(case.base, max_num_seqs=16) as driver:
         assert driver.engine._runner.limits.readout is Readout.FIRST_TOKEN
         assert driver.engine._runner.backend._steps.geometry.max_narrowed
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)
 
 
 @pytest.mark.gpu
@@ -191,7 +190,7 @@ def test_eviction_preemption_and_prompt_logprobs(tiny_llama, tmp_path):
         )
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs under Triton's interpreter")
+@WITHOUT_GPU
 def test_interpreted_heads_with_plain_lora_beside_others(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     base = adapter_kinds.save_base(tmp_path / "base", tied=False, num_hidden_layers=1)
