@@ -342,9 +342,9 @@ def start(base, monkeypatch, free_mib, **settings):
     choose_task = Runner._choose_task
     divide = memory.divide
 
-    def watched(runner):
+    def watched(runner, *more):
         towers.update(filter(None, [runner._tower]))
-        return choose_task(runner)
+        return choose_task(runner, *more)
 
     patch(Runner, "_choose_task", watched)
     patch(budgets, "_WIDEST_COPIES", 160)
