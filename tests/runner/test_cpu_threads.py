@@ -34,12 +34,12 @@ def test_the_real_clocks_can_be_read():
     assert min(read_clocks()) >= 0
 
 
-def thread_counts(monkeypatch, seconds, quota=math.inf):
+def thread_counts(monkeypatch, seconds, quota=math.inf, idle=1.0):
     """Run a step in each second, given the cores that it gets and the cores that stay idle.
 
     Return the thread count of each step, where PyTorch would use eight.
     """
-    now = SimpleNamespace(wall=0.0, own=0.0, idle=0.0)
+    now = SimpleNamespace(wall=0.0, own=0.0, idle=idle)
     clock = SimpleNamespace(monotonic=lambda: now.wall, process_time=lambda: now.own)
     monkeypatch.setattr(cpu_threads, "time", clock)
     monkeypatch.setattr(cpu_threads, "read_clocks", lambda: Clocks(**vars(now)))
@@ -71,6 +71,11 @@ def test_threads_give_way_to_a_neighbour_and_come_back(monkeypatch):
 def test_threads_stay_within_the_quota(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert thread_counts(monkeypatch, [(2, 6)] * 2, quota=2.5) == [2, 2]
+
+
+def test_threads_are_kept_where_no_idle_time_is_counted(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert thread_counts(monkeypatch, [(1, 0)] * 2, quota=4, idle=0) == [4, 4]
 
 
 def test_the_users_count_is_kept(monkeypatch):

@@ -81,6 +81,8 @@ class ThreadCount:
             self._most = max(1, int(min(self._most, cpu_quota() / ranks)))
             self._openmp.set_threads(self._most)
             self._start_window(read_clocks())
+            if self._clocks.idle == 0:  # as in gVisor, where every core would seem taken
+                self._openmp = None
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
