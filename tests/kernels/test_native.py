@@ -54,6 +54,12 @@ def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(compilations, tmp_
     assert [compilations(), compilations()] == [2, 2]
 
 
+def test_releases_do_not_share_kernels(compilations, monkeypatch):
+    assert compilations() == 1
+    monkeypatch.setattr(compiler, "__version__", "other")
+    assert compilations() == 2
+
+
 def test_kernels_run_where_the_cache_cannot_be_written(compilations, tmp_path):
     (tmp_path / "manylora-kernels").write_text("not a folder")
     assert [compilations(), compilations()] == [1, 2]

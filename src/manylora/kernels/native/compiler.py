@@ -15,6 +15,7 @@ from llvmlite import binding
 from manylora.kernels.native.builder import BARRIER, ENTRY_POINT, write_module
 from manylora.kernels.native.processor import Processor
 from manylora.kernels.native.record import Signature
+from manylora.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ def host() -> Processor:
 def load(kernel: Callable[..., None], signature: Signature, barrier: int) -> tuple[int, Any]:
     """Return the address of the kernel's code, and the object that keeps it in memory."""
     processor = host()
-    identity = (_sources(), llvmlite.__version__, processor, kernel.__module__, signature)
+    # After an upgrade, a process that still runs the old release reads the new one's files.
+    versions = (__version__, _sources(), llvmlite.__version__)
+    identity = (versions, processor, kernel.__module__, signature)
     name = f"{kernel.__name__}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
     code = _read_cached(name)
     if code is None:
