@@ -31,11 +31,12 @@ class _LazyActivations(Mapping[str, Any]):
 def import_config_validators() -> None:
     import transformers
 
-    if _ACTIVATIONS in sys.modules:
+    if "transformers.utils.type_validators" in sys.modules:
         return
     stand_in: Any = ModuleType(_ACTIVATIONS)
     stand_in.ACT2FN = _LazyActivations()
-    sys.modules[_ACTIVATIONS] = stand_in
+    if sys.modules.setdefault(_ACTIVATIONS, stand_in) is not stand_in:
+        return
     try:
         import transformers.utils.type_validators  # noqa: F401
     except ImportError:
