@@ -230,10 +230,11 @@ def test_a_server_that_is_not_running(base, rslora, check):
         assert "cannot be reached" in check(base, rslora.folder, "--url", url)["summary"]
 
 
-def test_a_base_that_is_quantized_as_it_loads(base, rslora, check):
-    report = check(base, rslora.folder, "--quantization", "bitsandbytes")
+@pytest.mark.parametrize("method", ["bitsandbytes", "int4"])
+def test_a_base_that_is_quantized_as_it_loads(base, rslora, check, method):
+    report = check(base, rslora.folder, "--quantization", method)
     assert_agrees(report)
-    assert "bitsandbytes weights" in report["notes"][0]
+    assert f"{method} weights" in report["notes"][0]
 
 
 def test_a_quantized_checkpoint(check, tmp_path):

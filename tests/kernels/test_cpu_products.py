@@ -169,4 +169,7 @@ def test_each_row_gets_its_own_adapter(processor, restored_threads, dtype, pack,
         alone = kernels.linear(x, weights).total()
         assert_close(alone, expected, tolerance)
         torch.set_num_threads(3)
-        assert torch.equal(kernels.linear(x, weights).total(), alone)
+        shared = kernels.linear(x, weights).total()
+        assert_close(shared, expected, tolerance)
+        if pack is pack_plain:  # on some processors oneDNN splits its sums among threads
+            assert torch.equal(shared, alone)
