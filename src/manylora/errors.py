@@ -89,6 +89,10 @@ class NoRoomForTowerError(NoRoomError):
     """A tower that nobody asked for does not fit."""
 
 
+class DraftHeadError(ConfigError):
+    """The checkpoint's own draft head cannot be loaded."""
+
+
 class SourceError(ManyloraError):
     """A folder, Hub repository or bucket that cannot be read."""
 

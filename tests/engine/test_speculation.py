@@ -9,7 +9,8 @@ import torch
 
 from manylora import LLM, ConfigError, EngineArgs, SamplingParams, StructuredOutputsParams
 from manylora.config.engine import Speculation
-from tests.support.drafts import DEFAULT, always_drafting  # noqa: F401
+from tests.support.adapter_kinds import build
+from tests.support.drafts import DEFAULT, always_drafting, propose_by  # noqa: F401
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base
 from tests.support.tiny import byte_tokenizer, reference_model
@@ -133,6 +134,16 @@ def test_drafts_meet_grammars_penalties_and_bans(tiny_llama):
     for drafted, plain in zip(answers, answers[len(kinds) :], strict=False):
         assert drafted.token_ids == plain.token_ids
         assert drafted.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)
+
+
+def test_no_draft_lies_beyond_an_adapters_vocabulary(tiny_llama, tmp_path, monkeypatch):
+    """An assistant guesses among all of the base's tokens."""
+    build("cut-embedding-lora", tiny_llama, tmp_path)
+    with Driver(tiny_llama, speculation=DEFAULT, device="cpu") as driver:
+        adapter = driver.load(tmp_path)
+        propose_by(lambda *_: [5, 5, adapter.vocab_size], monkeypatch)
+        [answer] = driver.generate([([3, 4], adapter)], max_tokens=9)
+        assert len(answer.tokens) == 9 and driver.stats.drafted
 
 
 def test_what_a_grammar_forces_always_stands(tiny_llama):

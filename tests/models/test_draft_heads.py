@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from manylora.errors import ConfigError
 from tests.support.adapter_kinds import edit_tensors
@@ -107,6 +108,22 @@ def test_gemmas_assistant(family, clustered, settings, tmp_path):
         adapter = driver.load(tmp_path / "a")
         _, logits = check_guesses(driver, random_prompt(25, 0), adapter, adapted, reference)
     assert logits.isfinite().sum() == (5 * 7 if clustered else 259)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"mtp.fc.weight": torch.ones(3, 3)}, {"mtp.fc.extra": torch.ones(3)}]
+)
+def test_a_head_that_does_not_load_is_left_out_unless_asked_for(changes, tmp_path, caplog):
+    base = save_base("qwen3.5-text", "generate", tmp_path)
+    add_mtp(base)
+    path = base / "model.safetensors"
+    save_file(load_file(path) | changes, path, {"format": "pt"})
+    with Driver(base, speculation=DEFAULT, device="cpu") as driver:
+        [answer] = driver.generate([(random_prompt(9, 0), None)])
+    assert answer.largest_gap(open_base(base, "generate")) < 1e-3
+    assert "The draft head is left out" in caplog.text
+    with pytest.raises(ConfigError, match=r"mtp\.fc"):
+        Driver(base, speculation=MTP, device="cpu")
 
 
 def test_another_models_assistant_is_refused(tmp_path, tiny_llama):

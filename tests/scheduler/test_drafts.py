@@ -8,10 +8,11 @@ import pytest
 from manylora.config.engine import Speculation
 from manylora.protocol import PromptImage, Request, Sampling
 from manylora.scheduler.drafts.lookup import LookupProposer
-from manylora.scheduler.drafts.proposals import Proposal, Source
+from manylora.scheduler.drafts.proposals import Acceptance
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.sequence import Sequence
 from tests.scheduler.test_scheduler import FakeEngine, adapter, next_token, random_run
+from tests.support.drafts import propose_by
 
 NGRAM, SUFFIX = Speculation("ngram", 6, 2, 4), Speculation("suffix", 6, 2, 8, 2.0)
 
@@ -19,13 +20,6 @@ NGRAM, SUFFIX = Speculation("ngram", 6, 2, 4), Speculation("suffix", 6, 2, 8, 2.
 def draft(proposer, sequence, most):
     proposal = proposer.propose(sequence, most)
     return proposal.tokens if proposal else []
-
-
-def propose_by(guess, monkeypatch):
-    def propose(_, sequence, most):
-        return Proposal(len(sequence.tokens), guess(sequence, most), Source("test", 0.8))
-
-    monkeypatch.setattr(LookupProposer, "propose", propose)
 
 
 def sequence(prompt, answer=(), chosen=None, **owner):
@@ -64,7 +58,7 @@ def test_no_match_or_draft_runs_into_an_image():
     assert draft(LookupProposer(NGRAM), with_images([1, 2, 3, 7, 7, 9, 1, 2], (3, 5)), 3) == [3]
 
 
-def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
+def test_earlier_answers_and_acceptance_serve_their_own_adapter_tenant_and_salt_only():
     drafter, own = (
         LookupProposer(SUFFIX),
         {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"},
@@ -72,8 +66,14 @@ def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
     drafter.finish(sequence([1, 2, 3], [4, 5, 6, 7, 8], **own))
     assert draft(drafter, sequence([9, 2, 3], **own), 6) == [4, 5, 6, 7]
     assert draft(drafter, sequence([9, 3], [4, 5, 6], **own), 6) == [7, 8]
+    acceptance = Acceptance()
+    proposal = drafter.propose(sequence([2, 3], **own), 2)
+    acceptance.score(sequence([2, 3], [4, 5], **own), proposal)
+    source = proposal.source
+    assert acceptance.rate(sequence([1], **own), source) > source.prior
     for other in {"chosen": None}, {"chosen": adapter("b", 1)}, {"tenant": "u"}, {"cache_salt": ""}:
         assert draft(drafter, sequence([9, 2, 3], **own | other), 6) == []
+        assert acceptance.rate(sequence([1], **own | other), source) == source.prior
 
 
 @pytest.mark.parametrize("kind", ["full", "both", "recurrent"])

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from manylora.config.speculation import read_speculation
-from manylora.scheduler.drafts.proposals import Acceptance
+from manylora.scheduler.drafts.lookup import LookupProposer
+from manylora.scheduler.drafts.proposals import Acceptance, Proposal, Source
 
 DEFAULT = read_speculation(None).speculation
 
@@ -18,6 +19,13 @@ DEFAULT = read_speculation(None).speculation
 def always_drafting(monkeypatch):
     """Every proposal is verified, however often its source has been wrong."""
     monkeypatch.setattr(Acceptance, "rate", lambda *_: 0.99)
+
+
+def propose_by(guess, monkeypatch):
+    def propose(_, sequence, most):
+        return Proposal(len(sequence.tokens), guess(sequence, most), Source("test", 0.8))
+
+    monkeypatch.setattr(LookupProposer, "propose", propose)
 
 
 class Mtp(nn.Module):

@@ -1,6 +1,5 @@
 """The step loop, like vLLM's EngineCore. Every other thread reaches it through one inbox."""
 
-import contextlib
 import gc
 import logging
 import queue
@@ -15,7 +14,13 @@ from manylora.config.engine import EngineConfig
 from manylora.engine.adapters import AdapterCommands
 from manylora.engine.grammars import GrammarCompiler
 from manylora.engine.inbox import Inbox
-from manylora.errors import ConfigError, ManyloraError, NoRoomForTowerError, RequestError
+from manylora.errors import (
+    ConfigError,
+    DraftHeadError,
+    ManyloraError,
+    NoRoomForTowerError,
+    RequestError,
+)
 from manylora.protocol import (
     Abort,
     Command,
@@ -234,17 +239,25 @@ class Engine:
         return True
 
     def _start_runner(self, config: EngineConfig) -> Runner:
-        """If the vision tower does not fit, start afresh, so that none of its memory stays."""
-        with contextlib.suppress(NoRoomForTowerError):
+        """If a part that nobody asked for fails, start afresh, so that its memory is freed."""
+        try:
             return self._new_runner(config)
+        except NoRoomForTowerError:
+            config = replace(config, language_model_only=True)
+            warning = (
+                "Only text is served, since the GPU has no room for the vision tower. For images, "
+                "use --quantization, raise --gpu-memory-utilization or lower --max-num-seqs."
+            )
+        except DraftHeadError as error:
+            if not config.speculation or config.speculation.method != "auto":
+                raise
+            config = replace(config, speculation=config.speculation._replace(head_tokens=0))
+            warning = f"The draft head is left out. {error}"
         self._inbox = Inbox()  # the other ranks have posted the same failure
         gc.collect()
         torch.cuda.empty_cache()
-        runner = self._new_runner(replace(config, language_model_only=True))
-        logger.warning(
-            "Only text is served, since the GPU has no room for the vision tower. For images, use "
-            "--quantization, raise --gpu-memory-utilization or lower --max-num-seqs."
-        )
+        runner = self._start_runner(config)
+        logger.warning(warning)
         return runner
 
     def _new_runner(self, config: EngineConfig) -> Runner:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from manylora.adapters.towers import vision_digest
-from manylora.errors import ConfigError
+from manylora.errors import ConfigError, DraftHeadError
 from manylora.kernels.table import Field, Layout, Packing, Stage, StageChanges
 from manylora.layers.layer import Layer, open_tensor
 from manylora.models.towers.tower import Tower
@@ -63,6 +63,7 @@ class SiteMap:
                 self._layers.append(
                     (layer, [replace(site, untrained=missing) for site in layer.sites(path)])
                 )
+        self._in_mtp = set(mtp.modules() if mtp else ())
         self._in_tower: set[Layer] = set()
         self._tower_roots: tuple[str, ...] = ()
         if tower:
@@ -84,6 +85,8 @@ class SiteMap:
                 try:
                     layer.load(sites, first, self._checkpoint, context)
                 except ConfigError as error:
+                    if layer in self._in_mtp:
+                        raise DraftHeadError(str(error)) from None
                     if layer not in self._in_tower:
                         raise
                     raise ConfigError(f"{error}{_TEXT_CURE}") from None
@@ -91,6 +94,8 @@ class SiteMap:
                 progress.advance()
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
         left = sorted(set(self._checkpoint.unread()) - tied)
+        if left and self._in_mtp and all(name.startswith("mtp.") for name in left):
+            raise DraftHeadError(f"The config does not explain the tensor {left[0]}.")
         if left:
             cure = _TEXT_CURE if all(name.startswith(self._tower_roots) for name in left) else ""
             raise ConfigError(

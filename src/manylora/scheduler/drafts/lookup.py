@@ -8,7 +8,7 @@ from array import array
 from collections import OrderedDict
 
 from manylora.config.engine import Speculation
-from manylora.scheduler.drafts.proposals import Proposal, Source
+from manylora.scheduler.drafts.proposals import Proposal, Source, owner_of
 from manylora.scheduler.sequence import Sequence
 
 _TOKEN_BYTES = array("I").itemsize
@@ -32,7 +32,7 @@ class LookupProposer:
         images = sequence.request.images
         own = source[images[-1].stop * _TOKEN_BYTES :] if images else source
         num_matched, offset = self._longest_match(own, source[:-_TOKEN_BYTES])
-        history = self._histories.get(_owner(sequence))
+        history = self._histories.get(owner_of(sequence))
         if history:
             num_in_history, offset_in_history = self._longest_match(own, history)
             if num_in_history > num_matched:
@@ -57,7 +57,7 @@ class LookupProposer:
             return
         start = max(sequence.num_prompt_tokens - self._settings.longest, 0)
         answer = _without_images(sequence)[start * _TOKEN_BYTES :]
-        owner = _owner(sequence)
+        owner = owner_of(sequence)
         before = self._histories.pop(owner, b"")
         history = (before + answer + _END_OF_ANSWER)[-_MAX_HISTORY_BYTES:]
         self._histories[owner] = history
@@ -97,11 +97,6 @@ def _without_images(sequence: Sequence) -> bytes:
         for image in sequence.request.images:
             tokens[image.start : image.stop] = array("I", [_END_TOKEN]) * (image.stop - image.start)
     return tokens.tobytes()
-
-
-def _owner(sequence: Sequence) -> tuple:
-    """Return the key under which answers are shared. They never cross tenants or cache salts."""
-    return sequence.digest, sequence.request.tenant, sequence.request.cache_salt
 
 
 def _find_tokens(source: bytes, tokens: bytes) -> int:

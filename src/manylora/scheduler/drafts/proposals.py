@@ -37,7 +37,7 @@ class Proposer(Protocol):
 
 
 class Acceptance:
-    """Each source's recent share of right tokens, for each adapter of each tenant.
+    """Each source's recent share of right tokens, for each owner.
 
     A proposal is scored by what the sequence goes on to write, whether or not it was verified. So a
     poor source costs no step, and is noticed when it gets better.
@@ -47,7 +47,7 @@ class Acceptance:
         self._counts: OrderedDict[tuple, tuple[float, float]] = OrderedDict()
 
     def rate(self, sequence: Sequence, source: Source) -> float:
-        right, seen = self._counts.get(_key(sequence, source), (0.0, 0.0))
+        right, seen = self._counts.get((owner_of(sequence), source), (0.0, 0.0))
         return (right + _PRIOR_TOKENS * source.prior) / (seen + _PRIOR_TOKENS)
 
     def chances(self, sequence: Sequence, proposal: Proposal) -> Iterator[float]:
@@ -60,7 +60,7 @@ class Acceptance:
             yield chance
 
     def score(self, sequence: Sequence, proposal: Proposal) -> None:
-        key = _key(sequence, proposal.source)
+        key = owner_of(sequence), proposal.source
         right, seen = self._counts.pop(key, (0.0, 0.0))
         written = sequence.tokens[proposal.start : proposal.start + len(proposal.tokens)]
         for index, token in enumerate(written):
@@ -75,5 +75,6 @@ class Acceptance:
             self._counts.popitem(last=False)
 
 
-def _key(sequence: Sequence, source: Source) -> tuple:
-    return sequence.digest, sequence.request.tenant, source
+def owner_of(sequence: Sequence) -> tuple:
+    """Return who may learn from a sequence. Timing would tell other tenants and salts of it."""
+    return sequence.digest, sequence.request.tenant, sequence.request.cache_salt

@@ -154,7 +154,7 @@ class Speculator:
             most = min(room, sequence.max_length - sequence.num_tokens - 1)
             if sequence.matcher:
                 most = min(most, sequence.matcher.num_free_tokens - num_in_flight - 1)
-            all_chances = self._acceptance.chances(sequence, proposal)
+            all_chances = self._acceptance.chances(sequence, _in_vocabulary(sequence, proposal))
             likely = list(takewhile(lambda chance: chance >= least, all_chances))
             chances = likely[num_in_flight:][: max(most, 0)]
             wanted[sequence] = proposal.tokens[num_in_flight:][: len(chances)]
@@ -182,6 +182,15 @@ class Speculator:
             if count < 1 or not self._cache.reserve(sequence, stop + count - 1):
                 return 0
         return count
+
+
+def _in_vocabulary(sequence: Sequence, proposal: Proposal) -> Proposal:
+    """An assistant or a tokenizer may have tokens that an adapter's embedding lacks."""
+    adapter = sequence.request.adapter
+    if adapter is None:
+        return proposal
+    known = takewhile(lambda token: token < adapter.vocab_size, proposal.tokens)
+    return proposal._replace(tokens=list(known))
 
 
 def _has_grammar(sequence: Sequence) -> bool:
