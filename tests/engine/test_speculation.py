@@ -76,6 +76,16 @@ def test_a_recurrent_state_takes_rejected_drafts_back(family, tmp_path):
     assert turn.last.cached_tokens == 64  # from a snapshot that was taken between drafts
 
 
+@pytest.mark.usefixtures("always_drafting")
+def test_a_state_that_cannot_replay_gets_no_drafts(tmp_path, monkeypatch):
+    monkeypatch.setattr("manylora.runner.tasks.generate.replay.RecurrentLayer", type(None))
+    base = save_base("lfm3", "generate", tmp_path)
+    with Driver(base, speculation=DEFAULT, device="cpu", **SIZES) as driver:
+        [answer] = driver.generate([([40, 41, 40], None)], max_tokens=20, **TWO_TOKENS)
+        assert driver.stats.drafted == 0
+    assert answer.largest_gap(open_base(base, "generate")) < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("always_drafting")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")

@@ -66,7 +66,9 @@ class Assistant(DraftHead):
         self.pre_projection = Linear(2 * config.backbone_hidden_size, text.hidden_size)
         self.post_projection = Linear(text.hidden_size, config.backbone_hidden_size)
         tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
-        self.lm_head = Head(text.hidden_size, text.vocab_size, tied_to=tied_to)
+        self.lm_head = Head(
+            text.hidden_size, text.vocab_size, resizes="vocabulary", tied_to=tied_to
+        )
         self.masked_embedding = TokenClusters(config) if config.use_ordered_embeddings else None
 
     def forward(self, batch: Batch) -> Tensor:

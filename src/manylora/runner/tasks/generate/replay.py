@@ -5,10 +5,19 @@ from torch import Tensor, nn
 
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
+from manylora.layers.layer import Layer
 from manylora.layers.mixer import RecurrentLayer
+from manylora.layers.state import Recurrent
 from manylora.models.model import Model
 from manylora.runner.backends.interface import Backend, RowState
 from manylora.scheduler.plan import Limits, Replay
+
+
+def can_take_drafts_back(model: Model) -> bool:
+    """Return whether every layer with a recurrent state can replay. A plugin's may not."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
+    recurrent = [layer for layer in layers if isinstance(layer.state(), Recurrent)]
+    return all(isinstance(layer, RecurrentLayer) for layer in recurrent)
 
 
 class _RecurrentLayers(Model):

@@ -21,7 +21,7 @@ from manylora.runner.copies import download, upload
 from manylora.runner.state import StateMemory
 from manylora.runner.tasks.generate.drafts import HeadRunner, accepted_rows
 from manylora.runner.tasks.generate.logprobs import launch_logprobs
-from manylora.runner.tasks.generate.replay import Replayer
+from manylora.runner.tasks.generate.replay import Replayer, can_take_drafts_back
 from manylora.runner.tasks.generate.sampler import sample
 from manylora.runner.tasks.interface import Forward
 from manylora.scheduler.plan import Limits, Plan, Pool, Readout, Result, Scoring
@@ -67,7 +67,9 @@ class GenerateTask:
         self._row_state = row_state
         self._device = context.device
         self._max_positions = context.max_positions
-        self._most_verified = backend.max_speculative_batch(model) if config.speculation else 0
+        self._most_verified = 0
+        if config.speculation and can_take_drafts_back(model):
+            self._most_verified = backend.max_speculative_batch(model)
         self._replayer = Replayer()
         self._draft_head = draft_head
         self._head_runner: HeadRunner | None = None
