@@ -118,11 +118,15 @@ def test_mistakes_are_request_errors(task, given, cause):
             "more than 1 s|much time",
         ),
         ("{{ messages[0].content * 10**9 }}", "memory"),
-        ("{{ messages[0].content * 10**6 }}", "characters"),
+        ("{{ messages[0].content * 300000 }}", "characters"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],
 )
-def test_the_sandbox_stops_a_runaway_template_and_carries_on(task, sandbox, template, cause):
+def test_the_sandbox_stops_a_runaway_template_and_carries_on(
+    task, sandbox, template, cause, monkeypatch
+):
+    if "time" not in cause:  # or a slow machine would meet that limit first
+        monkeypatch.setattr("manylora.chat.sandbox.CPU_SECONDS", 60.0)
     with pytest.raises(RequestError, match=cause):
         asyncio.run(sandbox.render(task(chat_template=template), template))
     assert asyncio.run(sandbox.render(task(chat_template="{{ messages[0].content }}"))) == "hello"
