@@ -1,4 +1,4 @@
-"""The CPU's attention and delta rule against their definitions, in odd shapes, at each width."""
+"""The CPU's attention and recurrences against their definitions, in odd shapes, at each width."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.interface import LinearOutput, NormWeights, Spans
 from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights
 from manylora.kernels.mixers.delta import DELTA, DeltaWeights
+from manylora.kernels.mixers.mamba import MAMBA, MambaWeights
 from tests.support.processors import processor  # noqa: F401
 from tests.support.reference_kernels import ReferenceKernels
 
@@ -85,3 +86,26 @@ def test_the_delta_rule_in_chunks(processor):
     ours = in_chunks(x, lambda ours, part: ours.mixer(DELTA).recur(LinearOutput(part), weights))
     expected = step([0], [LENGTH])[1].recur(LinearOutput(x), weights)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_mambas_scan_in_chunks(processor):
+    torch.manual_seed(0)
+    rates, skip = -torch.rand(6), torch.randn(6)
+    pages, table = torch.full((2, 6, 5, 21), torch.nan), torch.ones(1, 1, dtype=torch.int32)
+    sizes = {"heads": 6, "groups": 2, "head_size": 5, "state_size": 21, "time_limits": (0, 99)}
+    weights = MambaWeights(
+        **sizes, rates=rates, time_bias=0, skip=skip, norm=None, state=pages, page_table=table
+    )
+    x = torch.randn(LENGTH, 150)
+    state, expected = 0, []
+    for gate, value, b, c, time in (row.split([30, 30, 42, 42, 6]) for row in x):
+        b, c = (each.view(2, 1, 21).repeat_interleave(3, 0) for each in (b, c))
+        time, value = time.exp().log1p().view(6, 1, 1), value.view(6, 5, 1)
+        state = state * (time * rates.view(6, 1, 1)).exp() + time * value * b
+        out = (state * c).sum(2) + skip[:, None] * value[..., 0]
+        expected.append(out.flatten() * gate * gate.sigmoid())
+
+    def scan(kernels, part):
+        return kernels.mixer(MAMBA).scan(LinearOutput(part), part[:, 30:144], weights)
+
+    torch.testing.assert_close(in_chunks(x, scan), torch.stack(expected), atol=1e-4, rtol=1e-4)
