@@ -150,7 +150,8 @@ def test_a_dead_end_is_an_error_and_never_an_empty_mask(real, matchers):
 
 def parser_processes():
     children = psutil.Process().children()
-    return {each for each in children if "manylora.text.parser_process" in each.cmdline()}
+    commands = {each: each.as_dict(["cmdline"], ad_value=[])["cmdline"] for each in children}
+    return {each for each in children if "manylora.text.parser_process" in commands[each]}
 
 
 def test_a_vocabulary_is_indexed_in_another_process_whose_death_ends_only_its_requests(

@@ -98,7 +98,7 @@ class ParserProcess:
         """Wait until the vocabulary has been indexed. Call this before any other method."""
         with self._lock:
             if self._table is None:
-                self._table = _receive(self._connection)
+                self._table = self._next_reply()
         if not isinstance(self._table, TokenTable):
             raise ParserError(self._table)
         return self._table
@@ -125,13 +125,14 @@ class ParserProcess:
         """
         with self._lock:
             self._send([tuple(each) for each in advances])
-            reply = _receive(self._connection)
+            reply = self._next_reply()
             if isinstance(reply, str):
                 return [ParserState(False, reply)] * len(masks)
             unfilled = masks.data.cast("B")
             while unfilled:
                 count = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
                 if not count:
+                    self._reap()
                     return [ParserState(False, _ENDED)] * len(masks)
                 unfilled = unfilled[count:]
         return [ParserState(*state) for state in reply]
@@ -140,7 +141,7 @@ class ParserProcess:
         """Advance each parser. Return a draft that it allows, and the indices that it forces."""
         with self._lock:
             self._send(_Follow(advances, most))
-            reply = _receive(self._connection)
+            reply = self._next_reply()
         if isinstance(reply, str):  # the next mask reports it
             return [([], frozenset())] * len(advances)
         return reply
@@ -148,6 +149,17 @@ class ParserProcess:
     def free_with(self, owner: object, number: int) -> None:
         """Drop a parser or a template once its owner has been collected."""
         weakref.finalize(owner, self._freed.append, number)
+
+    def _next_reply(self) -> Any:
+        reply = _receive(self._connection)
+        if reply is _ENDED:
+            self._reap()
+        return reply
+
+    def _reap(self) -> None:
+        """A dying process closes its connection before it exits, and a retry must not find it."""
+        self._process.kill()
+        self._process.wait()
 
     def _send(
         self, message: _Prepare | _Follow | list[tuple], reply_to: Connection | None = None
