@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -76,16 +77,32 @@ def test_earlier_answers_and_acceptance_serve_their_own_adapter_tenant_and_salt_
         assert acceptance.rate(sequence([1], **own | other), source) == source.prior
 
 
+LIMITS = Limits(
+    rows=8, step_tokens=64, pools=(Pool(200),), adapter_bytes=2, max_speculative_batch=64
+)
+
+
+def true_tokens(sequence, most, digest=None):
+    tokens = sequence.tokens.tolist()
+    for _ in range(most):
+        tokens.append(next_token(digest or sequence.digest, tokens))
+    return tokens[len(sequence.tokens) :]
+
+
+def submit(engine, name, max_tokens, chosen=None):
+    params = Sampling(max_tokens=max_tokens)
+    engine.scheduler.add(Request(id=name, token_ids=[1], params=params, adapter=chosen))
+
+
+@pytest.mark.parametrize("cost_of_waiting", [0.2, 99])
 @pytest.mark.parametrize("kind", ["full", "both", "recurrent"])
-def test_random_runs_with_drafts_that_are_often_right(kind, monkeypatch):
+def test_random_runs_with_drafts_that_are_often_right(kind, cost_of_waiting, monkeypatch):
     monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.drafts.choice._COST_OF_WAITING", cost_of_waiting)
     rng = random.Random(0)
 
     def guess(sequence, most):
-        tokens = sequence.tokens.tolist()
-        for _ in range(most):
-            tokens.append(next_token(sequence.digest, tokens) if rng.random() < 0.8 else 1)
-        return tokens[len(sequence.tokens) :]
+        return [token if rng.random() < 0.85 else 1 for token in true_tokens(sequence, most)]
 
     propose_by(guess, monkeypatch)
     preemptions, hits, accepted = map(
@@ -94,13 +111,40 @@ def test_random_runs_with_drafts_that_are_often_right(kind, monkeypatch):
     assert min(preemptions, hits) > 10 and accepted > 500
 
 
+def test_likely_drafts_follow_each_other_without_a_wait(monkeypatch):
+    propose_by(true_tokens, monkeypatch)
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
+    submit(engine, "a", 300)
+    for turn in range(35):
+        engine.turn()
+        drafts = engine.in_flight.step.drafts
+        if turn > 10:
+            assert not drafts.is_awaited and [*map(len, drafts.tokens.values())] == [6]
+
+
+def test_a_few_that_draft_cost_the_others_no_step_and_no_overlap(monkeypatch):
+    rng = random.Random(0)
+
+    def guess(sequence, most):
+        return true_tokens(sequence, most, rng.choice([None] * 4 + ["wrong"]))
+
+    propose_by(lambda each, most: guess(each, most) if each.digest else [], monkeypatch)
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
+    submit(engine, "drafts", 900, adapter("a", 1))
+    for name in "xy":
+        submit(engine, name, 100)
+    for _ in range(100):
+        engine.turn()
+        assert not engine.in_flight.step.drafts.is_awaited
+    engine.turn()
+    stats = engine.scheduler.stats()
+    assert engine.finished.keys() == {"x", "y"} and 200 < stats.accepted < stats.drafted
+
+
 def test_drafts_that_always_fail_become_rare(monkeypatch):
     propose_by(lambda sequence, most: [99] * most, monkeypatch)
-    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
-    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
-    engine.scheduler.add(
-        Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None)
-    )
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
+    submit(engine, "a", 600)
     while not engine.finished:
         engine.turn()
     assert 0 < engine.scheduler.stats().drafted < 30
@@ -110,18 +154,12 @@ def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkey
     searched_at = []
 
     def guess(sequence, most):
-        tokens = sequence.tokens.tolist()
-        searched_at.append(length := len(tokens))
-        for _ in range(most if length >= 400 else 0):
-            tokens.append(next_token(sequence.digest, tokens))
-        return tokens[length:]
+        searched_at.append(len(sequence.tokens))
+        return true_tokens(sequence, most) if len(sequence.tokens) >= 400 else []
 
     propose_by(guess, monkeypatch)
-    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
-    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
-    engine.scheduler.add(
-        Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None)
-    )
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
+    submit(engine, "a", 600)
     while not engine.finished:
         engine.turn()
     assert sum(length < 400 for length in searched_at) < 80
@@ -131,24 +169,11 @@ def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkey
 
 def test_an_adapter_whose_drafts_fail_does_not_stop_anothers(monkeypatch):
     drafted = Counter()
-
-    def guess(sequence, most):
-        tokens = sequence.tokens.tolist()
-        for _ in range(most):
-            tokens.append(next_token("right", tokens))
-        return tokens[len(sequence.tokens) :]
-
-    propose_by(guess, monkeypatch)
-    limits = Limits(
-        rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=2, max_speculative_batch=16
-    )
-    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
+    propose_by(partial(true_tokens, digest="right"), monkeypatch)
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
     for name in "wrong", "right":
         before = engine.scheduler.stats().drafted
-        params = Sampling(max_tokens=200)
-        engine.scheduler.add(
-            Request(id=name, token_ids=[1], params=params, adapter=adapter(name, 1))
-        )
+        submit(engine, name, 200, adapter(name, 1))
         while name not in engine.finished:
             engine.turn()
         drafted[name] = engine.scheduler.stats().drafted - before

@@ -76,7 +76,7 @@ class FakeEngine:
         self.limits, self.rng, self.broken = limits, rng, broken
         self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, {}
         self.page_table, self.cache, self.states, self.last_sampled = {}, {}, {}, {}
-        self.moves, self.slow = 0, set()
+        self.moves, self.slow, self.kept = 0, set(), {}
         self.tokens, self.scored, self.finished = {}, {}, {}
         config = EngineConfig(model="fake", online=fair, overlap=overlap, speculation=speculation)
         self.engine = Engine(config, self.receive, FakeRunner(self))
@@ -140,7 +140,7 @@ class FakeEngine:
         for row, start, count, first in plan.cache.replays:
             page = self.page_table[len(self.limits.pools) - 1, row, 0]
             assert len(self.states[page]) == start + 1
-            self.states[page] += tuple(self.last_ids[first : first + count])
+            self.states[page] += tuple(self.kept[first + n] for n in range(count))
         for source, target in plan.cache.copies:
             self.states[target] = self.states[source]
         digests = []
@@ -161,11 +161,11 @@ class FakeEngine:
             self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
             for (span, _), token in zip(places, plan.token_ids.tolist(), strict=True)
         ]
-        self.last_ids = ids
         histories = [
             self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))
         ]
         if plan.verifies:
+            self.kept.update(enumerate(ids, plan.first_kept))
             return Result(tokens=list(self.verify(plan, histories)))
         wanted = places if plan.logit_indices is None else [places[i] for i in plan.logit_indices]
         assert len(wanted) == len(plan.ending) + sum(len(each.targets) for each in plan.scorings)
@@ -189,6 +189,7 @@ class FakeEngine:
     def verify(self, plan, histories):
         for span, start in enumerate(plan.starts):
             [(digest, *context)] = {seen[span] for seen in histories}
+            self.last_sampled[plan.rows[span]] = next_token(digest, context)
             stood = [next_token(digest, context[: start + 1])]
             while context[start + len(stood) :][:1] == stood[-1:]:
                 stood.append(next_token(digest, context[: start + 1 + len(stood)]))

@@ -121,15 +121,20 @@ class Engine:
         one comes.
         """
         scheduler = self._scheduler
+        is_awaited = self._in_flight and self._in_flight.step.drafts.is_awaited
+        if is_awaited:
+            self._commit()
         step = scheduler.plan()
         self._adapters.start_transfers()
         if step is None and self._in_flight and self._more_is_coming:
             # The announced inputs should be queued on the device behind the step in flight.
             self._more_is_coming = False
             return _MORE_INPUTS_SECONDS
-        is_busy = bool(step or self._in_flight)
+        is_busy = bool(step or self._in_flight or is_awaited)
 
         forward = self._runner.forward(step.plan) if step else None
+        if is_awaited:
+            self._report()  # only now that the device has work again
         if self._in_flight:
             if self._more_is_coming:
                 self._report()  # the caller sends its next inputs once it hears of this launch
@@ -139,7 +144,7 @@ class Engine:
             # Sampling follows that commit, because grammars and penalties read its tokens.
             wait = self._runner.finish(forward, scheduler.sampling_inputs(step))
             self._in_flight = _InFlight(step, wait)
-            if not self._overlap or step.drafts.is_awaited:
+            if not self._overlap:
                 self._commit()
             elif scheduler.delays_next_plan(step):
                 self._runner.backend.wait_until_nearly_done()

@@ -12,9 +12,6 @@ from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sites import Site
 
-MOST_VERIFIED = 128
-"""No backend has more tokens in a step with drafts."""
-
 
 class MixerSize(NamedTuple):
     """A mixer's size over all ranks, from which a benchmark works out the limit of its speed."""
@@ -57,6 +54,8 @@ class Mixer(Layer):
 class RecurrentLayer(Mixer):
     """Keeps its inputs in a step with drafts, to advance its earlier state by those that stood."""
 
+    kept_rows: Tensor
+    """Where the step's tokens are kept, among twice as many rows. The runner sets it."""
     _inputs: tuple[Tensor, ...] = ()
 
     def advance(self, batch: Batch, x: LinearOutput, *more: Tensor) -> Tensor:
@@ -68,9 +67,10 @@ class RecurrentLayer(Mixer):
             return self.advance(batch, x, *more)
         inputs = x.total(), *more
         if not self._inputs:  # made once, since CUDA graphs hold on to them
-            self._inputs = tuple(each.new_zeros(MOST_VERIFIED, each.shape[1]) for each in inputs)
+            num_rows = 2 * len(self.kept_rows)
+            self._inputs = tuple(each.new_zeros(num_rows, each.shape[1]) for each in inputs)
         for kept, each in zip(self._inputs, inputs, strict=True):
-            kept[: len(each)] = each
+            kept.index_copy_(0, self.kept_rows[: len(each)], each)
         return self.advance(batch, LinearOutput(inputs[0]), *more)
 
     def replay(self, batch: Batch) -> None:

@@ -66,12 +66,14 @@ class Committer:
                 self._fail_non_finite(sequence)
 
     def _commit_tokens(self, step: ScheduledStep, result: Result) -> None:
+        if not result.tokens:
+            return
+        valid = step.valid_endings()
         if self._speculator:
-            self._speculator.commit(step, result)
-        for index, tokens in enumerate(result.tokens):
-            sequence = step.ending[index]
-            if not sequence.finished:
-                self._append_tokens(sequence, tokens, result.logprobs.get(index, ()))
+            self._speculator.commit(step, result, valid)
+        for index in valid:
+            logprobs = result.logprobs.get(index, ())
+            self._append_tokens(step.ending[index], result.tokens[index], logprobs)
 
     def _append_tokens(
         self, sequence: Sequence, tokens: list[int], logprobs: Iterable[Logprobs]

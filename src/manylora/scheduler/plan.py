@@ -144,13 +144,13 @@ class Limits:
 
 
 class Replay(NamedTuple):
-    """Tokens of the last step that a recurrent state must take again, from before its drafts."""
+    """Tokens that a recurrent state must take again, from before its drafts."""
 
     row: int
     start: int
     num_tokens: int
-    first_token: int
-    """Where they began in that step's flat batch."""
+    first_kept: int
+    """Where their inputs begin among those that recurrent layers have kept."""
 
 
 class CacheChanges(NamedTuple):
@@ -226,6 +226,9 @@ class Plan:
     """By row, what the images that end before its span add to its rotary positions."""
     verifies: bool = False
     """Every span ends, and all but its first token are drafts. Each token gives logits."""
+    first_kept: int = 0
+    """Where recurrent layers keep such a step's inputs. Steps alternate between two places, since
+    the next one may run before the replays of this one."""
     num_head_drafts: int = 0
     """How many tokens the draft head guesses after each span. Every span then ends."""
     following_tokens: np.ndarray | None = None

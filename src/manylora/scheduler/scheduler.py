@@ -74,7 +74,7 @@ class Scheduler:
             self.cache, self._speculator, self._finish, self._updates.append
         )
         self._just_preempted: set[Sequence] = set()
-        """These may have a token in flight, so they cannot start again in the same plan."""
+        """These do not start again in the same plan."""
 
         self._num_preemptions = 0
         self._num_prefix_queries = 0
@@ -256,7 +256,9 @@ class Scheduler:
         self, sequence: Sequence, spans: list[Span], budget: StepBudget
     ) -> CacheAdmission:
         """Start a sequence beside these spans, preempting the victims that the policy names."""
-        if sequence in self._just_preempted or not self._policy.may_join(sequence, spans):
+        if sequence.num_in_flight or sequence in self._just_preempted:
+            return CacheAdmission.FULL
+        if not self._policy.may_join(sequence, spans):
             return CacheAdmission.FULL
         if not self._limits.keeps_state:  # each input must run whole, in one step
             fits = fits_whole(sequence, spans, budget, self._limits)

@@ -39,7 +39,7 @@ class Sequence:
     """A request's progress.
 
     `tokens` holds only what has been committed. `num_tokens` and `num_scheduled` run ahead of it:
-    they also count the steps in flight.
+    they also count the steps in flight, as if all their drafts will stand.
     """
 
     def __init__(
@@ -102,6 +102,11 @@ class Sequence:
         """When it arrived, or None once it has first started."""
         self._num_reported = self.num_tokens
         self._page_hashes: list[bytes] = []
+
+    @property
+    def num_in_flight(self) -> int:
+        """How many of its tokens only the device knows."""
+        return self.num_tokens - len(self.tokens)
 
     @property
     def adapter_from(self) -> int:

@@ -28,7 +28,9 @@ class Drafts(NamedTuple):
     num_from_head: int = 0
     """How many tokens the head is to guess for the next step."""
     is_awaited: bool = False
-    """Whether the next step needs this one's result to be planned: its lengths, or its tokens."""
+    """Whether the next step is planned only from this one's result."""
+    first_kept: int = 0
+    """See `Plan.first_kept`."""
 
 
 NO_DRAFTS = Drafts()
@@ -45,6 +47,18 @@ class ScheduledStep:
     """The sequence of each of the plan's scorings."""
     drafts: Drafts = NO_DRAFTS
 
+    def valid_endings(self) -> list[int]:
+        """Return the indices in `ending` whose tokens count, once the step before is committed.
+
+        A span that starts past its sequence's tokens is void: it followed a rejected draft.
+        """
+        starts = self.plan.starts[self.plan.ending].tolist()
+        return [
+            index
+            for index, sequence in enumerate(self.ending)
+            if not sequence.finished and starts[index] < len(sequence.tokens)
+        ]
+
 
 def build_step(
     spans: list[Span],
@@ -53,7 +67,7 @@ def build_step(
     changes: CacheChanges,
     limits: Limits,
 ) -> ScheduledStep:
-    """Lay the spans out as one flat batch, and count their tokens but the drafts as scheduled."""
+    """Lay the spans out as one flat batch, and count their tokens as scheduled."""
     readout = limits.readout
     early_encoding = None
     if not spans[-1][1]:  # an empty span has used up the budget, so it comes last
@@ -74,7 +88,7 @@ def build_step(
         start = sequence.num_scheduled
         stop = start + count
         if sequence in drafts.tokens:
-            stop = start + 1
+            sequence.num_tokens = stop
             token_ids[offset + 1 : offset + count] = drafts.tokens[sequence]
         sequence.num_scheduled = stop
         if start < len(sequence.tokens):
@@ -113,6 +127,7 @@ def build_step(
         early_encoding=early_encoding,
         rotary_shifts=rotary_shifts,
         verifies=bool(drafts.tokens),
+        first_kept=drafts.first_kept,
         num_head_drafts=drafts.num_from_head,
         following_tokens=_following_tokens(spans) if limits.looks_ahead else None,
     )

@@ -73,7 +73,7 @@ class Assistant(DraftHead):
 
     def forward(self, batch: Batch) -> Tensor:
         [embed_tokens] = self._borrowed
-        tokens = embed_tokens(batch.token_ids, batch)
+        tokens = embed_tokens(self.tokens.take(len(batch.positions)), batch)
         joined = torch.cat([tokens, self.states.take(len(tokens))], 1)
         hidden = self.model.run(self.pre_projection(joined, batch).total(), batch)
         return torch.cat([hidden, self.post_projection(hidden, batch).total()], 1)

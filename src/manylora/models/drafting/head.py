@@ -13,36 +13,37 @@ MOST_IN_GRAPHS = 512
 """No larger step of a head runs from a CUDA graph."""
 
 
-class HeldStates:
-    """The hidden states that a head's next step reads. Few enough lie where graphs find them."""
+class HeldInput:
+    """What a head's next step reads for each token. Few enough lie where graphs find them."""
 
-    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._few = torch.zeros(MOST_IN_GRAPHS, width, dtype=dtype, device=device)
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        self._few = torch.zeros(MOST_IN_GRAPHS, *shape, dtype=dtype, device=device)
         self._many: Tensor | None = None
 
-    def put(self, states: Tensor) -> None:
-        if len(states) > MOST_IN_GRAPHS:
-            self._many = states
+    def put(self, values: Tensor) -> None:
+        if len(values) > MOST_IN_GRAPHS:
+            self._many = values
         else:
-            self._few[: len(states)] = states
+            self._few[: len(values)] = values
 
     def take(self, count: int) -> Tensor:
         if count <= MOST_IN_GRAPHS:
             return self._few[:count]
-        states = self._many
+        values = self._many
         self._many = None
-        if states is None:  # start-up runs idle steps
-            return self._few.new_zeros(count, self._few.shape[1])
-        return states
+        if values is None:  # start-up runs idle steps
+            return self._few.new_zeros(count, *self._few.shape[1:])
+        return values
 
 
 class DraftHead(Model):
-    """Its `forward` takes, for each token, the state that the token was sampled from."""
+    """Its `forward` reads `tokens`, not the batch's, and the `states` they were sampled from."""
 
     has_cache: ClassVar[bool] = False
     """Whether it keeps keys and values of its own, which `filler` must then write for every token.
     """
-    states: HeldStates
+    tokens: HeldInput
+    states: HeldInput
 
     def filler(self) -> Model:
         """Return a model that takes the same inputs, and only writes the head's cache."""

@@ -43,7 +43,8 @@ class MtpHead(DraftHead):
 
     def join(self, batch: Batch) -> LinearOutput:
         embed_tokens, _ = self._borrowed
-        tokens = self.pre_fc_norm_embedding(embed_tokens(batch.token_ids, batch), batch)
+        token_ids = self.tokens.take(len(batch.positions))
+        tokens = self.pre_fc_norm_embedding(embed_tokens(token_ids, batch), batch)
         states = self.pre_fc_norm_hidden(self.states.take(len(tokens)), batch)
         return self.fc(torch.cat([tokens, states], 1), batch)
 

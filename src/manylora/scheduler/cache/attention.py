@@ -109,7 +109,8 @@ class WindowManager(FullAttentionManager):
 
     def grow(self, sequence: Sequence) -> bool:
         held = self._held[sequence]
-        num_behind = self._pool.first_page(sequence.num_scheduled) - held.first
+        settled = min(sequence.num_scheduled, len(sequence.tokens))  # drafts may be taken back
+        num_behind = self._pool.first_page(settled) - held.first
         if num_behind:
             self.allocator.release(held.pages[:num_behind])
             del held.pages[:num_behind]

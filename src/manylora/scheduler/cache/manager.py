@@ -133,16 +133,22 @@ class CacheManager:
         """Return how many of that many draft tokens may follow the sequence's next token."""
         for states in self._recurrent:
             wanted = min(wanted, states.most_drafts(sequence))
-        if wanted < 1 or not self.reserve(sequence, sequence.num_scheduled + 1 + wanted):
+        # The token after the drafts gets its room too, so that they never cause a preemption.
+        if wanted < 1 or not self.reserve(sequence, sequence.num_tokens + wanted + 1):
             return 0
         for states in self._recurrent:
             states.back_up(sequence)
         return wanted
 
-    def settle_drafts(self, sequence: Sequence, replay: Replay | None) -> None:
-        """Keep the state that the drafts led to, or with `replay` go back to the one before."""
+    def keep_drafts(self, sequence: Sequence) -> None:
+        """Hear that all of the sequence's earliest drafts in flight have stood."""
         for states in self._recurrent:
-            states.settle(sequence, replay)
+            states.drop_backup(sequence)
+
+    def roll_back(self, sequence: Sequence, replay: Replay) -> None:
+        """Go back to before all drafts in flight, and replay the tokens that stood."""
+        for states in self._recurrent:
+            states.roll_back(sequence, replay)
 
     def cache_full_pages(self, sequence: Sequence, num_computed: int) -> None:
         """Offer the full pages among the first `num_computed` tokens to the prefix cache.

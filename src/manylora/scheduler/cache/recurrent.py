@@ -18,8 +18,8 @@ _TEMPLATE_TAIL = 8
 class _HeldState:
     row: int
     page: int
-    backup: int | None = None
-    """A page with the state from before the drafts that are in flight."""
+    backups: list[int] = field(default_factory=list)
+    """For each span with drafts in flight, a page with the state from before it."""
     promised_snapshots: list[int] = field(default_factory=list)
     """The lengths at which the sequence has promised to take a snapshot."""
     answer_snapshot: bytes | None = None
@@ -92,36 +92,37 @@ class RecurrentManager:
         return min(self._held[sequence].promised_snapshots, default=sequence.max_length)
 
     def most_drafts(self, sequence: Sequence) -> int:
-        """Drafts need a free page, and must not pass the place of a snapshot."""
+        """Drafts need a free page, and end before a snapshot, whose hash covers them."""
         if not self.allocator.num_free:
             return 0
         if not self._takes_snapshots:
             return sequence.max_length
-        return -(sequence.num_scheduled + 1) % (_SNAPSHOT_PAGES * PAGE_TOKENS)
+        return -sequence.num_tokens % (_SNAPSHOT_PAGES * PAGE_TOKENS) - 1
 
     def back_up(self, sequence: Sequence) -> None:
         held = self._held[sequence]
-        held.backup = self.allocator.take()
-        self._changes.copies.append((held.page, held.backup))
+        backup = self.allocator.take()
+        held.backups.append(backup)
+        self._changes.copies.append((held.page, backup))
 
-    def settle(self, sequence: Sequence, replay: Replay | None) -> None:
-        """Let the backup go or, with `replay`, make it the state."""
+    def drop_backup(self, sequence: Sequence) -> None:
+        self.allocator.release([self._held[sequence].backups.pop(0)])
+
+    def roll_back(self, sequence: Sequence, replay: Replay) -> None:
+        """Make the earliest backup the state."""
         held = self._held[sequence]
-        assert held.backup is not None
-        spare = held.backup
-        if replay:
-            spare = held.page
-            held.page = held.backup
-            self._changes.pages[self._table, held.row, 0] = held.page
-            self._changes.replays.append(replay)
-        self.allocator.release([spare])
-        held.backup = None
+        earliest, *later = held.backups
+        self.allocator.release([held.page, *later])
+        held.page = earliest
+        held.backups = []
+        self._changes.pages[self._table, held.row, 0] = held.page
+        self._changes.replays.append(replay)
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
         replays = self._changes.replays
         replays[:] = [replay for replay in replays if replay.row != held.row]
-        self.allocator.release([held.page] if held.backup is None else [held.page, held.backup])
+        self.allocator.release([held.page, *held.backups])
         for length in held.promised_snapshots:
             self._promised_hashes.discard(sequence.page_hash(length - 1))
 

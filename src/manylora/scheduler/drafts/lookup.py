@@ -43,7 +43,7 @@ class LookupProposer:
             return None
 
         if self._settings.method == "suffix":  # a short match says little about what lies far ahead
-            most = min(most, int(num_matched * self._settings.factor))
+            most = min(most, sequence.num_in_flight + int(num_matched * self._settings.factor))
         draft = array("I", source[offset : offset + most * _TOKEN_BYTES]).tolist()
         if _END_TOKEN in draft:
             draft = draft[: draft.index(_END_TOKEN)]

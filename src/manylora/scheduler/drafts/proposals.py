@@ -1,14 +1,13 @@
 """What sources of draft tokens propose, and how often each has been right."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from manylora.scheduler.sequence import Sequence
 
 _PRIOR_TOKENS = 2
 """A source's own estimate weighs as much as this many tokens that were seen."""
-_KEPT_SHARE = 0.95
+_KEPT_SHARE = 0.98
 """Each token that is seen leaves this much weight to the earlier ones."""
 _MOST_RATES = 2**14
 
@@ -50,14 +49,16 @@ class Acceptance:
         right, seen = self._counts.get((owner_of(sequence), source), (0.0, 0.0))
         return (right + _PRIOR_TOKENS * source.prior) / (seen + _PRIOR_TOKENS)
 
-    def chances(self, sequence: Sequence, proposal: Proposal) -> Iterator[float]:
-        """Yield, for each token, the chance that it and all before it are right."""
+    def chances(self, sequence: Sequence, proposal: Proposal, num_given: int) -> list[float]:
+        """Return each token's chance to be right with all before it, given the first few."""
         rate = self.rate(sequence, proposal.source)
+        chances = []
         chance = 1.0
         for index in range(len(proposal.tokens)):
-            if index not in proposal.forced:
+            if index >= num_given and index not in proposal.forced:
                 chance *= rate
-            yield chance
+            chances.append(chance)
+        return chances
 
     def score(self, sequence: Sequence, proposal: Proposal) -> None:
         key = owner_of(sequence), proposal.source

@@ -10,11 +10,12 @@ from typing import Any
 
 from manylora.config.engine import Speculation
 from manylora.scheduler.cache.manager import CacheManager
+from manylora.scheduler.drafts.choice import Candidate, choose
 from manylora.scheduler.drafts.head import HeadProposer
 from manylora.scheduler.drafts.lookup import LookupProposer
 from manylora.scheduler.drafts.proposals import Acceptance, Proposal, Proposer, Source
 from manylora.scheduler.plan import Limits, Replay, Result
-from manylora.scheduler.sequence import Sequence, Span
+from manylora.scheduler.sequence import NO_ROW, Sequence, Span
 from manylora.scheduler.step import NO_DRAFTS, Drafts, ScheduledStep
 
 FollowGrammars = Callable[[list[Any], list[list[int]], int], list[tuple[list[int], frozenset[int]]]]
@@ -23,8 +24,6 @@ FollowGrammars = Callable[[list[Any], list[list[int]], int], list[tuple[list[int
 _GRAMMAR = Source("grammar", prior=0.5)
 _LEAST_CHANCE = 0.15
 """Even where the device has room for a token, the host works for it."""
-_LEAST_GAIN = 0.25
-"""The tokens that a step must expect for each sequence, since it cannot overlap the next."""
 _SEARCHES_PER_PAUSED_STEP = 4
 _LONGEST_SEARCH_PAUSE = 7
 """Searches that lead to no draft grow rarer: on a small model, the host's time is the step's."""
@@ -44,11 +43,14 @@ class Speculator:
         self._follow_grammars = follow_grammars
         self._longest_draft = settings.tokens
         self._most_tokens = min(limits.max_speculative_batch, limits.step_tokens)
+        self._second_place = limits.max_speculative_batch
         self._acceptance = Acceptance()
         self._head = HeadProposer(settings.head_tokens * limits.has_draft_head, self._acceptance)
         self._proposers: list[Proposer] = [LookupProposer(settings), self._head]
         self._has_head = limits.has_draft_head
         self._unscored: dict[Sequence, list[Proposal]] = {}
+        self._latest = NO_DRAFTS
+        """The latest drafts in flight."""
         self._steps_to_skip = 0
         self._num_empty_searches = 0
 
@@ -63,31 +65,34 @@ class Speculator:
             return decodes, NO_DRAFTS
 
         proposals = {sequence: self._best_proposal(sequence, room) for sequence in sequences}
-        has_grammars = self._fit_to_grammars(proposals, room)
-        tokens = self._choose(proposals, room)
+        self._fit_to_grammars(proposals, room)
+        tokens, is_awaited = self._choose(proposals, room)
         num_from_head = self._ask_head(proposals, tokens, room) if self._has_head else 0
-        if tokens or num_from_head:
-            self._num_empty_searches = 0
-        else:
+        if not tokens and not num_from_head:
             self._num_empty_searches += 1
             pause = self._num_empty_searches // _SEARCHES_PER_PAUSED_STEP
             self._steps_to_skip = min(pause, _LONGEST_SEARCH_PAUSE)
-        is_awaited = bool(tokens or num_from_head or has_grammars)
-        spans = [(sequence, 1 + len(tokens.get(sequence, ()))) for sequence in sequences]
-        return spans, Drafts(tokens, num_from_head, is_awaited)
+            return decodes, NO_DRAFTS
 
-    def commit(self, step: ScheduledStep, result: Result) -> None:
-        """Count the drafts that stood as computed, before any of the step's tokens is committed."""
-        if not step.drafts.is_awaited:
+        self._num_empty_searches = 0
+        first_kept = 0 if self._latest.first_kept else self._second_place
+        self._latest = Drafts(tokens, num_from_head, is_awaited or num_from_head > 0, first_kept)
+        spans = [(sequence, 1 + len(tokens.get(sequence, ()))) for sequence in sequences]
+        return spans, self._latest
+
+    def commit(self, step: ScheduledStep, result: Result, valid: list[int]) -> None:
+        """Take back the drafts that did not stand, before any of the step's tokens is committed."""
+        if step.drafts is NO_DRAFTS:
             return
+        if step.drafts is self._latest:
+            self._latest = NO_DRAFTS
         first_tokens = (step.plan.counts.cumsum() - step.plan.counts).tolist()
-        for index, sequence in enumerate(step.ending):
-            if sequence.finished:
-                continue
+        for index in valid:
+            sequence = step.ending[index]
+            num_stood = len(result.tokens[index])
             if sequence in step.drafts.tokens:
-                num_drafted = len(step.drafts.tokens[sequence])
-                num_accepted = len(result.tokens[index]) - 1
-                self._settle(sequence, num_drafted, num_accepted, first_tokens[index])
+                first_kept = step.drafts.first_kept + first_tokens[index]
+                self._settle(sequence, len(step.drafts.tokens[sequence]), num_stood - 1, first_kept)
             if result.head_drafts:
                 self._head.keep(sequence, result.head_drafts[index])
 
@@ -97,20 +102,23 @@ class Speculator:
         for proposer in self._proposers:
             proposer.finish(sequence)
 
-    def _settle(self, sequence: Sequence, drafted: int, accepted: int, first_token: int) -> None:
-        replay = None
-        if accepted < drafted:
-            replay = Replay(sequence.row, sequence.num_scheduled - 1, 1 + accepted, first_token)
-        self._cache.settle_drafts(sequence, replay)
-        sequence.num_scheduled += accepted
-        sequence.num_tokens += accepted
+    def _settle(self, sequence: Sequence, drafted: int, accepted: int, first_kept: int) -> None:
         self.num_drafted += drafted
         self.num_accepted += accepted
+        is_running = sequence.row != NO_ROW  # the next plan may have preempted it
+        if accepted == drafted:
+            if is_running:
+                self._cache.keep_drafts(sequence)
+            return
+        start = len(sequence.tokens) - 1
+        sequence.num_tokens = start + accepted + 2
+        if is_running:
+            sequence.num_scheduled = sequence.num_tokens - 1
+            self._cache.roll_back(sequence, Replay(sequence.row, start, 1 + accepted, first_kept))
 
     def _best_proposal(self, sequence: Sequence, room: int) -> Proposal:
         self._score(sequence)
-        # A token that only the device knows is guessed too, and then left out.
-        most = room + sequence.num_tokens - len(sequence.tokens)
+        most = _proposal_length(sequence, room)
         found = [proposer.propose(sequence, most) for proposer in self._proposers]
         proposals = [proposal for proposal in found if proposal and proposal.tokens]
         self._unscored.setdefault(sequence, []).extend(proposals)
@@ -126,47 +134,63 @@ class Speculator:
         while proposals and proposals[0].start < len(sequence.tokens):
             self._acceptance.score(sequence, proposals.pop(0))
 
-    def _fit_to_grammars(self, proposals: dict[Sequence, Proposal], room: int) -> bool:
-        """Cut proposals to what grammars allow, and add what they force. Return if any has one."""
+    def _fit_to_grammars(self, proposals: dict[Sequence, Proposal], room: int) -> None:
+        """Cut proposals to what grammars allow, and add what they force."""
         constrained = [each for each in proposals if each.matcher and _has_grammar(each)]
-        known = [each for each in constrained if each.num_tokens == len(each.tokens)]
-        if known and self._follow_grammars:
-            guesses = [proposals[each].tokens for each in known]
-            followed = self._follow_grammars([each.matcher for each in known], guesses, room)
-            for sequence, (tokens, forced) in zip(known, followed, strict=True):
-                guess = proposals[sequence]
-                proposal = guess._replace(tokens=tokens, forced=forced)
-                if tokens[:1] != guess.tokens[:1]:
-                    proposal = proposal._replace(source=_GRAMMAR)
-                    self._unscored[sequence].append(proposal)
-                proposals[sequence] = proposal
-        return bool(constrained)
+        if not constrained or not self._follow_grammars:
+            return
+        guesses = [proposals[each].tokens for each in constrained]
+        most = max(_proposal_length(each, room) for each in constrained)
+        followed = self._follow_grammars([each.matcher for each in constrained], guesses, most)
+        for sequence, (tokens, forced) in zip(constrained, followed, strict=True):
+            guess = proposals[sequence]
+            proposal = guess._replace(tokens=tokens, forced=forced)
+            if tokens[:1] != guess.tokens[:1]:
+                proposal = proposal._replace(source=_GRAMMAR)
+                self._unscored[sequence].append(proposal)
+            proposals[sequence] = proposal
 
-    def _choose(self, proposals: dict[Sequence, Proposal], room: int) -> dict[Sequence, list[int]]:
-        """Return the tokens that are likely enough to pay for their place, with room reserved."""
+    def _choose(
+        self, proposals: dict[Sequence, Proposal], room: int
+    ) -> tuple[dict[Sequence, list[int]], bool]:
+        """Return the drafts that pay, with room reserved, and whether the next plan must wait."""
         count = len(proposals)
         # A token makes a step longer for all its sequences. This is twice what would break even.
         least = max(_LEAST_CHANCE, 2 * count / (self._most_tokens + count))
-        wanted = {}
-        gain = 0.0
+        candidates = {}
         for sequence, proposal in proposals.items():
-            num_in_flight = sequence.num_tokens - len(sequence.tokens)
-            most = min(room, sequence.max_length - sequence.num_tokens - 1)
-            if sequence.matcher:
-                most = min(most, sequence.matcher.num_free_tokens - num_in_flight - 1)
-            all_chances = self._acceptance.chances(sequence, _in_vocabulary(sequence, proposal))
-            likely = list(takewhile(lambda chance: chance >= least, all_chances))
-            chances = likely[num_in_flight:][: max(most, 0)]
-            wanted[sequence] = proposal.tokens[num_in_flight:][: len(chances)]
-            gain += sum(chances)
-        if gain < _LEAST_GAIN * count:
-            return {}
+            candidate = self._candidate(sequence, _in_vocabulary(sequence, proposal), room, least)
+            if candidate:
+                candidates[sequence] = candidate
+        chosen, is_awaited = choose(candidates, count)
         drafts = {}
-        for sequence, tokens in wanted.items():
+        for sequence in chosen:
+            tokens = candidates[sequence].tokens
             length = self._cache.make_room_for_drafts(sequence, len(tokens))
             if length:
                 drafts[sequence] = tokens[:length]
-        return drafts
+        return drafts, is_awaited
+
+    def _candidate(
+        self, sequence: Sequence, proposal: Proposal, room: int, least: float
+    ) -> Candidate | None:
+        """Return the tokens past those in flight that have the `least` chance, if there are any."""
+        num_in_flight = sequence.num_in_flight
+        drafts_in_flight = self._latest.tokens[sequence] if num_in_flight > 1 else []
+        if proposal.tokens[: len(drafts_in_flight)] != drafts_in_flight:
+            return None
+        most = min(room, sequence.max_length - sequence.num_tokens - 1)
+        if sequence.matcher:
+            most = min(most, sequence.matcher.num_free_tokens - num_in_flight - 1)
+        # Unless the drafts in flight stand, this span is void with any tokens.
+        chances = self._acceptance.chances(sequence, proposal, num_given=len(drafts_in_flight))
+        chances = chances[num_in_flight:]
+        length = min(most, sum(chance >= least for chance in chances))
+        if length < 1:
+            return None
+        tokens = proposal.tokens[num_in_flight:][:length]
+        chance_to_go_on = chances[length] if length < len(chances) else 0.0
+        return Candidate(tokens, sum(chances[:length]), chance_to_go_on)
 
     def _ask_head(
         self, proposals: dict[Sequence, Proposal], drafts: dict[Sequence, list[int]], room: int
@@ -182,6 +206,11 @@ class Speculator:
             if count < 1 or not self._cache.reserve(sequence, stop + count - 1):
                 return 0
         return count
+
+
+def _proposal_length(sequence: Sequence, room: int) -> int:
+    """A proposal starts with the tokens in flight, and ends with the one after the drafts."""
+    return sequence.num_in_flight + room + 1
 
 
 def _in_vocabulary(sequence: Sequence, proposal: Proposal) -> Proposal:

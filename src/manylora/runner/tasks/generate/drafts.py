@@ -10,9 +10,9 @@ from torch import Tensor
 
 from manylora.kernels.interface import Spans
 from manylora.models.drafting.head import DraftHead
-from manylora.runner.backends.interface import Backend, RowState, select_rows
+from manylora.runner.backends.interface import Backend, RowState
 from manylora.runner.copies import download, upload
-from manylora.scheduler.plan import LAST_SAMPLED, Limits, Plan
+from manylora.scheduler.plan import Limits, Plan
 
 
 def accepted_rows(plan: Plan, sampled: np.ndarray) -> list[range]:
@@ -36,44 +36,49 @@ class HeadRunner:
         self, head: DraftHead, backend: Backend, rows: RowState, limits: Limits, arena: Tensor
     ) -> None:
         self._head = head
-        self._rows = rows
         self._add_lora = backend.head_lora()
         self._guesser = backend.start_beside(head, rows, limits, arena)
         self._filler = None
         if head.has_cache:
             self._filler = backend.start_beside(head.filler(), rows, limits, arena)
 
-    def fill(self, plan: Plan, spans: Spans, hidden: Tensor, sampled: np.ndarray | None) -> None:
-        """Write the head's cache for the step's tokens. Only a step with drafts needs `sampled`."""
+    def fill(self, plan: Plan, spans: Spans, hidden: Tensor, sampled: Tensor | None) -> None:
+        """Write the head's cache for the step's tokens. `sampled` has a token for each logit."""
         if self._filler is None:
             return
-        if plan.verifies and sampled is not None:
-            next_tokens = sampled.clip(min=0)
+        if sampled is not None and len(sampled) == len(hidden):
+            next_tokens = sampled
         else:
-            next_tokens = np.roll(plan.token_ids, -1)
-            next_tokens[spans.bounds[1:] - 1] = plan.following_tokens
-        self._head.states.put(hidden)
-        self._filler.run(_as_text(plan, spans), next_tokens, None, None)
+            last_tokens = spans.bounds[1:] - 1
+            known = np.roll(plan.token_ids, -1)
+            known[last_tokens] = plan.following_tokens
+            next_tokens = upload(known, hidden.device)
+            if sampled is not None:
+                next_tokens[upload(last_tokens[plan.ending], hidden.device)] = sampled
+        self._run(self._filler, _as_text(plan, spans), next_tokens, hidden)
 
     def guess(
-        self, plan: Plan, spans: Spans, hidden: Tensor, sampled: np.ndarray, runs: list[range]
+        self, plan: Plan, spans: Spans, hidden: Tensor, sampled: Tensor, runs: list[range]
     ) -> Callable[[], np.ndarray]:
         """Launch each span's guesses after the tokens that stood. Every span must end."""
         last_rows = np.array([run[-1] for run in runs])
         ones = np.ones_like(spans.counts)
         last = replace(_as_text(plan, spans), starts=spans.positions[last_rows], counts=ones)
-        rows = upload(plan.rows, hidden.device)
-        token_ids = sampled[last_rows].clip(min=0)
-        states = select_rows(hidden, last_rows)
+        indices = upload(last_rows, hidden.device)
+        tokens = sampled.index_select(0, indices)
+        states = hidden.index_select(0, indices)
         guesses = []
         for step in range(plan.num_head_drafts):
-            self._head.states.put(states)
-            out = self._guesser.run(self._head.spans(last, step), token_ids, None, None)
+            out = self._run(self._guesser, self._head.spans(last, step), tokens, states)
             logits, states = self._head.finish(out, spans.groups, self._add_lora)
-            guesses.append(logits.argmax(1).int())
-            self._rows.last_sampled[rows] = guesses[-1]
-            token_ids = np.full_like(token_ids, LAST_SAMPLED)
+            tokens = logits.argmax(1)
+            guesses.append(tokens)
         return download(torch.stack(guesses, 1))
+
+    def _run(self, backend: Backend, spans: Spans, tokens: Tensor, states: Tensor) -> Tensor:
+        self._head.tokens.put(tokens)
+        self._head.states.put(states)
+        return backend.run(spans, np.zeros(len(tokens), np.int32), None, None)
 
 
 def _as_text(plan: Plan, spans: Spans) -> Spans:

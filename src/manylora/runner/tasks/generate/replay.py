@@ -1,6 +1,7 @@
 """Takes recurrent states past the draft tokens that stood, from where they were before any."""
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from manylora.kernels.interface import Group, Spans
@@ -35,15 +36,23 @@ class _RecurrentLayers(Model):
 class Replayer:
     """The layers kept their inputs, so no weights are read."""
 
-    def start(
-        self, model: Model, backend: Backend, rows: RowState, limits: Limits, arena: Tensor
-    ) -> None:
-        layers = _RecurrentLayers(model)
-        if limits.max_speculative_batch and layers.layers:
-            self._backend = backend.start_beside(layers, rows, limits, arena)
+    def __init__(self, model: Model, most_verified: int, device: torch.device) -> None:
+        self._model = _RecurrentLayers(model)
+        self._kept_rows = torch.arange(most_verified, device=device)
+        for layer in self._model.layers:
+            layer.kept_rows = self._kept_rows
+
+    def start(self, backend: Backend, rows: RowState, limits: Limits, arena: Tensor) -> None:
+        if limits.max_speculative_batch and self._model.layers:
+            self._backend = backend.start_beside(self._model, rows, limits, arena)
+
+    def keep_from(self, first: int) -> None:
+        """Make the layers keep the next step's inputs from this row on."""
+        if self._model.layers:
+            torch.arange(first, first + len(self._kept_rows), out=self._kept_rows)
 
     def __call__(self, replays: list[Replay]) -> None:
-        rows, starts, counts, first_tokens = np.array(replays).T
+        rows, starts, counts, first_kept = np.array(replays).T
         spans = Spans(rows, starts, counts, [Group(None, 0, len(rows))])
-        indices = spans.positions + np.repeat(first_tokens - starts, counts)
+        indices = spans.positions + np.repeat(first_kept - starts, counts)
         self._backend.run(spans, indices.astype(np.int32), None, None)

@@ -13,7 +13,7 @@ from manylora.errors import RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import Resident
 from manylora.models import Model
-from manylora.models.drafting.head import DraftHead, HeldStates
+from manylora.models.drafting.head import DraftHead, HeldInput
 from manylora.protocol import Logprobs, Request, Sampling
 from manylora.runner.adapters.reader import Prepare
 from manylora.runner.backends.interface import Backend, RowState, StepImages, select_rows
@@ -70,11 +70,13 @@ class GenerateTask:
         self._most_verified = 0
         if config.speculation and can_take_drafts_back(model):
             self._most_verified = backend.max_speculative_batch(model)
-        self._replayer = Replayer()
+        self._replayer = Replayer(model, self._most_verified, context.device)
         self._draft_head = draft_head
         self._head_runner: HeadRunner | None = None
         if draft_head:
-            draft_head.states = HeldStates(model.config.hidden_size, context.dtype, context.device)
+            width = model.config.hidden_size
+            draft_head.tokens = HeldInput((), torch.int32, context.device)
+            draft_head.states = HeldInput((width,), context.dtype, context.device)
 
     def limits(self, step_tokens: int) -> Limits:
         return Limits(
@@ -104,7 +106,7 @@ class GenerateTask:
 
     def start(self, limits: Limits, arena: Tensor) -> None:
         shared = self._backend, self._row_state, limits, arena
-        self._replayer.start(self._model, *shared)
+        self._replayer.start(*shared)
         if self._draft_head:
             self._head_runner = HeadRunner(self._draft_head, *shared)
 
@@ -120,6 +122,8 @@ class GenerateTask:
         self._state.apply(plan.cache, self._replayer)
         if len(plan.rows) == 0:
             return self._wait_for_tower
+        if plan.verifies:
+            self._replayer.keep_from(plan.first_kept)
         all_hidden = None
         if self._head_runner and (plan.num_head_drafts or plan.following_tokens is not None):
             all_hidden = self._backend.run(spans, plan.token_ids, None, None, images)
@@ -176,10 +180,12 @@ class GenerateTask:
         else:
             tokens, wait_for_logprobs = sample(logits, inputs, self._backend)
         wait_for_tokens = download(self._ranks.broadcast(tokens))
-        if not plan.verifies:
-            # The next step may be planned already, and looks these up. NOT_FINITE is no valid id.
-            self._row_state.last_sampled[rows] = tokens.clamp(min=0)
-        wait_for_guesses = self._run_head(step, wait_for_tokens)
+        tokens = tokens.clamp(min=0)  # NOT_FINITE is no valid id
+        last_tokens = tokens
+        if plan.verifies:
+            last_tokens = select_rows(tokens, step.spans.bounds[1:] - 1)
+        self._row_state.last_sampled[rows] = last_tokens  # the next step may be planned already
+        wait_for_guesses = self._run_head(step, tokens, wait_for_tokens)
 
         def wait() -> Result:
             sampled = wait_for_tokens()
@@ -200,20 +206,17 @@ class GenerateTask:
         return wait
 
     def _run_head(
-        self, step: _LaunchedStep, wait_for_tokens: Callable[[], np.ndarray]
+        self, step: _LaunchedStep, tokens: Tensor, wait_for_tokens: Callable[[], np.ndarray]
     ) -> Callable[[], np.ndarray] | None:
         """Launch the draft head's work, and return a function that waits for any guesses."""
         plan, spans, _, hidden = step
         if self._head_runner is None or hidden is None:
             return None
-        if not plan.verifies and not plan.num_head_drafts:
-            self._head_runner.fill(plan, spans, hidden, None)
-            return None
-        sampled = wait_for_tokens()
-        self._head_runner.fill(plan, spans, hidden, sampled)
+        self._head_runner.fill(plan, spans, hidden, tokens)
         if not plan.num_head_drafts:
             return None
-        return self._head_runner.guess(plan, spans, hidden, sampled, accepted_rows(plan, sampled))
+        runs = accepted_rows(plan, wait_for_tokens())
+        return self._head_runner.guess(plan, spans, hidden, tokens, runs)
 
     def _score(
         self, hidden: Tensor, scoring: Scoring, adapter: Resident | None
