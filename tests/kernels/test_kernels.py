@@ -380,9 +380,13 @@ ATTENTIONS = {
         "normed": True,
         "norms_values": True,
     },
-    "images": {"heads": 2, "head_size": 128 if ON_GPU else 16, "two_way_images": True},
+    "images": {
+        "heads": 4 if ON_GPU else 2,
+        "head_size": 128 if ON_GPU else 16,
+        "two_way_images": True,
+    },
     "images in a window": {
-        "heads": 2,
+        "heads": 4 if ON_GPU else 2,
         "head_size": 256 if ON_GPU else 16,
         "two_way_images": True,
         "window": 20,
@@ -603,7 +607,8 @@ def test_sample(bench):
     logits[:, ::3] = -torch.inf
     logits[-3, 77], logits[-2, 5], logits[-1] = torch.nan, torch.inf, -torch.inf
     tokens = sample(logits, told := knobs.clone())
-    assert tokens.tolist() == cpu_sample(logits, knobs).tolist()
+    knobs = knobs.cpu()
+    assert tokens.tolist() == cpu_sample(logits.cpu(), knobs).tolist()
     assert told[:, -1].tolist() == knobs[:, -1].tolist() and (told[:2, -1] != 1).all()
     assert tokens[-4:].tolist() == [logits[-4].argmax().item(), -1, -1, -1]
     assert (tokens != logits.argmax(1))[:-4].sum() > 5

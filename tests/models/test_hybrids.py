@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from safetensors.torch import load_file
 
 from manylora.cli import main
@@ -41,6 +42,15 @@ def test_ngram_embeddings_are_refused_by_name(tmp_path):
     config["text_config"] = {"ple_layer_ids": [2], "eos_token_id": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ConfigError, match="n-gram embeddings are not implemented"):
+        Driver(tmp_path, device="cpu")
+
+
+def test_a_family_that_transformers_lacks_asks_for_a_newer_one(tmp_path, monkeypatch):
+    config = {"model_type": "lfm3", "architectures": ["Lfm3ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    older = {name: None for name in transformers.CONFIG_MAPPING if name != "lfm3"}
+    monkeypatch.setattr("transformers.CONFIG_MAPPING", older)
+    with pytest.raises(ConfigError, match=r"^transformers .* too old .* lfm3 .* --upgrade"):
         Driver(tmp_path, device="cpu")
 
 

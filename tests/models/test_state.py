@@ -70,7 +70,10 @@ def test_on_the_cpu(name, tmp_path):
 @pytest.mark.parametrize("name", ALL)
 def test_through_graphs(name, tmp_path):
     case = build_case(name, "generate", tmp_path)
-    steps, replays = check_a_hard_life(case, 0.02, SPREAD * 0.02, device="cuda", dtype="float16")
+    dtype, mean = "float16", 0.02
+    if name.startswith("nemotron"):  # in 16 bits, a near tie sends a token to another expert
+        dtype, mean = "float32", 1e-3
+    steps, replays = check_a_hard_life(case, mean, SPREAD * mean, device="cuda", dtype=dtype)
     assert replays == steps
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -399,11 +400,17 @@ OTHER_MIXTURES += ["glm4.7-flash", "deepseek-v3", "deepseek-v2", "mistral4"]
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 
 
+def need_model_type(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+
+
 def save_base(name, task, folder, model_class=None, **overrides):
     """Norms and biases are moved too: at their initial ones and zeros, dropping them would go
     unnoticed.
     """
     family = FAMILIES[name]
+    need_model_type(family.model_type)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         family.model_type, **deepcopy(family.settings) | overrides

@@ -9,7 +9,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, need_model_type
 from tests.support.tiny import byte_tokenizer, perturb
 
 IMAGE_TOKEN = 259
@@ -225,6 +225,7 @@ VISION_FAMILIES = {
 def save_vision_model(name, folder, **overrides):
     """Every tensor is moved off its initial value, at which dropping it might go unnoticed."""
     family = VISION_FAMILIES[name]
+    need_model_type(family.model_type)
     folder = Path(folder)
     torch.manual_seed(0)
     settings = deepcopy(family.settings) | overrides

@@ -116,6 +116,8 @@ def make_config(fields: Mapping[str, Any], family: type[Model], settings: Engine
     try:
         config = _config_class(fields, family, settings).from_dict(deepcopy(dict(fields)))
         text = config.get_text_config()
+    except ConfigError:
+        raise
     except Exception as error:  # transformers' validation raises many kinds
         raise ConfigError(
             f"The config of {settings.model} is not valid: {' '.join(str(error).split())} "
@@ -133,7 +135,7 @@ def make_config(fields: Mapping[str, Any], family: type[Model], settings: Engine
 
 
 def _config_class(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
 
     import_config_validators()
     if fields.get("model_type") in CONFIG_MAPPING:
@@ -144,7 +146,14 @@ def _config_class(fields: Mapping[str, Any], family: type[Model], settings: Engi
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
         return get_class_from_dynamic_module(reference, settings.model)
-    return CONFIG_MAPPING[family.model_type] if family.model_type else PreTrainedConfig
+    if not family.model_type:
+        return PreTrainedConfig
+    if family.model_type not in CONFIG_MAPPING:
+        raise ConfigError(
+            f"transformers {__version__} is too old to read the config of a {family.model_type} "
+            "model. Run: pip install --upgrade transformers"
+        )
+    return CONFIG_MAPPING[family.model_type]
 
 
 def check_overrides(overrides: Mapping[str, Any], stored: Mapping[str, Any], config: Any) -> None:
