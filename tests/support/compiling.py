@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from manylora.config.engine import EngineConfig
+from manylora.config.speculation import read_speculation
 from manylora.kernels.cuda import workspace
 from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
@@ -104,6 +105,7 @@ def compile_model(folder, compiler, **settings):
     config = EngineConfig(
         model=str(folder),
         load_format="dummy",
+        speculation=read_speculation({"method": "mtp"}).speculation,
         **{"dtype": "bfloat16", "device": "cpu"} | sizes | settings,
     )
     with (
@@ -120,6 +122,8 @@ def compile_model(folder, compiler, **settings):
     ):
         runner = Runner(config, Ranks(), lambda _: None)
         runner.backend._launch_every_kernel(compiler)
+        for backend in runner.backend._beside:
+            backend._launch_every_step(compiler)
         if runner.images:
             steps = TowerSteps(runner._tower, runner.arena.tensor)
             batches = partial(steps.batch, launch=compiler)

@@ -33,7 +33,7 @@ _MERGED_VALUES = 4096
 
 
 class CudaAttention(CudaMixer):
-    """Lists the items of decoding, the tiles of longer spans, and the items of verifying."""
+    """Lists the items of decoding, the tiles of longer spans, and the two lists of verifying."""
 
     def __init__(self, layers: Sequence[AttentionWeights], workspace: Workspace) -> None:
         super().__init__(layers, workspace)
@@ -60,23 +60,24 @@ class CudaAttention(CudaMixer):
         self.partials = torch.empty(planes, items * floats, device=arena.device)
         self.arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=arena.device)
 
-    def capacity(self, size: StepSize) -> tuple[int, int, int]:
+    def capacity(self, size: StepSize) -> tuple[int, int, int, int]:
         if size.verifies:
-            return 0, 0, self._most_decodes(size.spans + size.tokens // self.verified_tokens)
+            tiles = size.spans + size.tokens // self.verified_tokens
+            return 0, 0, self._most_decodes(tiles), size.tokens
         prefills = size.prompts + size.tokens // self.queries if size.prompts else 0
-        return self._most_decodes(size.spans), prefills, 0
+        return self._most_decodes(size.spans), prefills, 0, 0
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         if spans.verifies:
             verifies = lists.list_verifies(spans, self.verified_tokens, self._enough_items)
-            return MixerWork((NO_ITEMS, NO_ITEMS, verifies))
+            return MixerWork((NO_ITEMS, NO_ITEMS, *verifies))
         is_decoding = (spans.counts == 1) & self.workspace.paged
         prefixes = []
         if tokens >= 2 * lists.GRAIN and spans.last_keys is None:  # cuDNN's mask is only causal
             prefixes = lists.list_prefixes(spans, *self.longest_cudnn)
         decodes = lists.list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
         prefills = lists.list_prefills(spans, np.flatnonzero(~is_decoding), prefixes, self.queries)
-        return MixerWork((decodes, prefills, NO_ITEMS), host_plan=prefixes)
+        return MixerWork((decodes, prefills, NO_ITEMS, NO_ITEMS), host_plan=prefixes)
 
     def operations(self, step: MixerStep) -> "AttentionLauncher":
         return AttentionLauncher(self, step)
@@ -105,7 +106,7 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
     def __init__(self, mixer: CudaAttention, step: MixerStep) -> None:
         super().__init__(mixer, step)
         self._sections = step.sections
-        self._decodes, self._prefills, self._verifies = step.lists
+        self._decodes, self._prefills, self._verifies, self._merges = step.lists
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         """Normalise and rotate the heads in place, and write keys and values to the cache."""
@@ -202,8 +203,14 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
     def _decode(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
         tiles = self._mixer.tiles[weights.head_size]
         tile = tiles.decode if self._step.tokens > _FEW_SEQUENCES else tiles.long_decode
-        arguments = self._split_arguments(weights, self._decodes, tile, tokens=1)
-        self._launch(paged.decode, **shared_arguments, **arguments)
+        group = next_power_of_2(weights.heads // weights.kv_heads)
+        self._launch(
+            paged.decode,
+            **shared_arguments,
+            **self._split_arguments(weights, self._decodes, tile, tokens=1),
+            arrivals=self._mixer.arrivals,
+            MERGED=max(1, _MERGED_VALUES // (group * padded(weights.head_size))),
+        )
 
     def _verify(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
         tile = self._mixer.tiles[weights.head_size].short_prefill._replace(queries=16)
@@ -211,6 +218,16 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
         arguments = self._split_arguments(weights, self._verifies, tile, tokens)
         plane = self._mixer.partials.stride(0)
         self._launch(paged.verify, **shared_arguments, **arguments, plane=plane)
+        names = "out", "qkv", "WIDTH", "HEADS", "SIZE", "PADDED", "GATED"
+        self._launch(
+            paged.merge_verified,
+            grid=(count_items(self._merges) * weights.heads,),
+            **{name: shared_arguments[name] for name in names},
+            items=self._merges,
+            partials=self._mixer.partials,
+            plane=plane,
+            MERGED=max(1, _MERGED_VALUES // padded(weights.head_size)),
+        )
 
     def _split_arguments(
         self, weights: AttentionWeights, items: Tensor, tile: Tile, tokens: int
@@ -221,11 +238,9 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
             "grid": (count_items(items) * weights.kv_heads,),
             "items": items,
             "partials": self._mixer.partials,
-            "arrivals": self._mixer.arrivals,
             "GROUP_PADDED": group,
             "QUERIES": max(tile.queries, group * tokens),
             "KEYS": tile.keys,
-            "MERGED": max(1, _MERGED_VALUES // (group * padded(weights.head_size))),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         }

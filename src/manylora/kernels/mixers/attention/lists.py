@@ -50,6 +50,15 @@ class VerifyItem(NamedTuple):
     splits: Any
 
 
+class MergeItem(NamedTuple):
+    """The token at `offset` in the `splits` items of verifying that begin at `first`."""
+
+    token: Any
+    offset: Any
+    first: Any
+    splits: Any
+
+
 class Prefix(NamedTuple):
     """The share of one span's attention that cuDNN takes."""
 
@@ -77,11 +86,11 @@ def list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     )
 
 
-def list_verifies(spans: Spans, tokens: int, enough: int) -> VerifyItem:
+def list_verifies(spans: Spans, tokens: int, enough: int) -> tuple[VerifyItem, MergeItem]:
     tiles = list_prefills(spans, np.arange(len(spans.counts)), [], tokens)
     splits = _count_kv_splits(tiles.position + tiles.size, enough)
     owners, split = spread(splits)
-    return VerifyItem(
+    verifies = VerifyItem(
         token=tiles.token[owners],
         row=tiles.row[owners],
         position=tiles.position[owners],
@@ -89,6 +98,9 @@ def list_verifies(spans: Spans, tokens: int, enough: int) -> VerifyItem:
         split=split,
         splits=splits[owners],
     )
+    tile, offset = spread(tiles.size)
+    first_items = np.cumsum(splits) - splits
+    return verifies, MergeItem(tiles.token[tile] + offset, offset, first_items[tile], splits[tile])
 
 
 def _count_kv_splits(lengths: np.ndarray, enough: int) -> np.ndarray:

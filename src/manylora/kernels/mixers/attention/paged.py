@@ -7,12 +7,13 @@ from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import load_item
 from manylora.kernels.cuda.values import tanh
-from manylora.kernels.mixers.attention.lists import DecodeItem, PrefillItem, VerifyItem
+from manylora.kernels.mixers.attention.lists import DecodeItem, MergeItem, PrefillItem, VerifyItem
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 DECODE = tl.constexpr(DecodeItem)
 PREFILL = tl.constexpr(PrefillItem)
 VERIFY = tl.constexpr(VerifyItem)
+MERGE = tl.constexpr(MergeItem)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite start for the running maximum: rows with no key yet stay free of NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -232,12 +233,15 @@ def decode(
 @overlap.waits
 @triton.jit
 def verify(
-    out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals, plane,
+    out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, plane,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, GATED: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
-    GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
+    GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """As `decode`, for several tokens at once. Each has its own `plane` floats of `partials`."""
+    """As `decode`, for several tokens at once, but it leaves splits to `merge_verified`.
+
+    Each token has its own `plane` floats of `partials`.
+    """
     kv_head = tl.program_id(0) % KV_HEADS
     index = tl.program_id(0) // KV_HEADS
     item = load_item(items, index, VERIFY)
@@ -251,17 +255,18 @@ def verify(
     g = tl.arange(0, QUERIES) % GROUP_PADDED
     d = tl.arange(0, PADDED)[None, :]
     real = (ahead < item.size) & (g < GROUP)
-    first_query = qkv + token * WIDTH + kv_head * GROUP * (1 + GATED) * SIZE
-    queries = first_query + (ahead * WIDTH + g * (1 + GATED) * SIZE)[:, None] + d
+    mask = real[:, None] & (d < SIZE)
+    head = kv_head * GROUP + g
+    queries = qkv + ((token + ahead) * WIDTH + head * (1 + GATED) * SIZE)[:, None] + d
     positions = (item.position + ahead)[:, None]
     length = item.position + item.size
     oldest = 0 if WINDOW is None else tl.maximum(item.position - WINDOW, 0)
     share = tl.cdiv(tl.cdiv(length - oldest // KEYS * KEYS, item.splits), KEYS) * KEYS
     start = oldest // KEYS * KEYS + item.split * share
     overlap.wait()
-    row_max, row_sum = _start(sinks, kv_head * GROUP + g, real & (item.split == 0), QUERIES)
+    row_max, row_sum = _start(sinks, head, real & (item.split == 0), QUERIES)
     row_max, row_sum, acc = _accumulate(
-        tl.load(queries, real[:, None] & (d < SIZE), 0.0), row_max, row_sum,
+        tl.load(queries, mask, 0.0), row_max, row_sum,
         tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE, values + kv_head * SIZE,
         KV_HEADS * SIZE, page_table + item.row * table_width, oldest, start,
         tl.minimum(start + share, length), positions, positions, scale,
@@ -269,20 +274,34 @@ def verify(
     )  # fmt: skip
     overlap.admit_next()
 
-    first = (index - item.split) * KV_HEADS + kv_head
-    own = partials + ahead * plane + ((first + item.split * KV_HEADS) * GROUP + g) * RECORD
-    tl.store(own[:, None] + d, acc, real[:, None])
-    tl.store(own + PADDED, row_max, real)
-    tl.store(own + PADDED + 1, row_sum, real)
-    tl.debug_barrier()
-    if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == item.splits - 1:
-        tl.store(arrivals + first, 0)
-        for offset in range(item.size):
-            _merge(
-                out + ((token + offset) * HEADS + kv_head * GROUP) * SIZE,
-                first_query + offset * WIDTH, partials + offset * plane + first * GROUP * RECORD,
-                item.splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, GATED, MERGED,
-            )  # fmt: skip
+    if item.splits == 1:
+        target = out + (((token + ahead) * HEADS + head) * SIZE)[:, None] + d
+        _finish(target, acc, row_sum, queries, mask, SIZE, GATED)
+    else:
+        own = partials + ahead * plane + (index * HEADS + head) * RECORD
+        tl.store(own[:, None] + d, acc, real[:, None])
+        tl.store(own + PADDED, row_max, real)
+        tl.store(own + PADDED + 1, row_sum, real)
+
+
+@overlap.waits
+@triton.jit
+def merge_verified(
+    out, qkv, items, partials, plane,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
+    """One head of one token. The last split to finish would take all its tokens one by one."""
+    head = tl.program_id(0) % HEADS
+    item = load_item(items, tl.program_id(0) // HEADS, MERGE)
+    overlap.wait_then_admit()
+    if item.splits > 1:
+        token = item.token.to(tl.int64)
+        _merge(
+            out + (token * HEADS + head) * SIZE, qkv + token * WIDTH + head * (1 + GATED) * SIZE,
+            partials + item.offset * plane + (item.first * HEADS + head) * (PADDED + 16),
+            item.splits, HEADS, 1, 1, SIZE, PADDED, GATED, MERGED,
+        )  # fmt: skip
 
 
 @triton.jit

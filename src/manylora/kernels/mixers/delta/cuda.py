@@ -17,6 +17,8 @@ from manylora.kernels.mixers.recurrent_lists import (
 
 _STATE_LINES = 32
 """The rows of a head's state that the decoding kernel updates at a time."""
+_SHORT_CHUNK = 16
+"""A step of no more tokens, such as one stream's drafts, has the same lists with this chunk."""
 
 
 class CudaDelta(RecurrentMixer):
@@ -57,7 +59,7 @@ class DeltaLauncher(RecurrentLauncher):
     def _prefill(self, out: Tensor, partials: tuple[Tensor, ...], weights: DeltaWeights) -> None:
         """Convolve and solve each chunk on its own, and then carry the state through the chunks."""
         tokens = len(out)
-        chunk = self._mixer.chunk
+        chunk = _SHORT_CHUNK if tokens <= _SHORT_CHUNK else self._mixer.chunk
         num_taps, channels = weights.convolution.shape
         mixed = out.new_empty(tokens, channels)
         matrices = out.new_empty(tokens, weights.heads, 2, chunk)

@@ -114,8 +114,8 @@ class Steps:
         """Return a capacity for each of the sizes that a step of this mode and kind can have."""
         if kind != StepKind.PREFILL and not self.geometry.paged:
             return []
-        if kind == StepKind.VERIFY and not self.workspace.most_verified:
-            return []
+        if kind == StepKind.VERIFY:
+            sizes = [tokens for tokens in sizes if tokens <= self.workspace.most_verified]
         if mode != LoraMode.NONE and not self.linears:
             return []
         if mode == LoraMode.EXPERTS and not self.experts:
