@@ -30,8 +30,8 @@ _PARSER_LIMITS: Any = {
     "step_lexer_fuel": 2_000_000,
 }
 _MASK_THREADS = 4
-_SEPARATORS = ('": "', '", "')
-"""What JSON usually has after a key and after a string. A grammar also allows other spacing."""
+_SEPARATORS = ('": "', '": ', '", "', '"}', ', "', '{"', ' "', "}")
+"""What JSON usually has around keys and values. A grammar also allows other spacing."""
 
 
 class ParserError(Exception):
@@ -281,6 +281,7 @@ class _Parsers:
             elif not has_separator:
                 tokens = self._separator(parser)
                 has_separator = True
+                forced.update(range(len(draft) + 1, len(draft) + len(tokens)))  # as good as forced
             if not tokens or parser.try_consume_tokens(tokens) < len(tokens):
                 break
             draft += tokens
@@ -289,9 +290,8 @@ class _Parsers:
 
     def _separator(self, parser: Any) -> list[int]:
         for tokens in self._separators:
-            count = parser.validate_tokens(tokens)
-            if count:
-                return tokens[:count]
+            if parser.validate_tokens(tokens) == len(tokens):
+                return tokens
         return []
 
     def _advance(self, advances: list[tuple]) -> tuple[list[tuple[bool, str]], np.ndarray]:

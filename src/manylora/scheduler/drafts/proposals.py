@@ -24,7 +24,7 @@ class Proposal(NamedTuple):
     tokens: list[int]
     source: Source
     forced: frozenset[int] = frozenset()
-    """The indices of the tokens that a grammar allows no other for, if those before are right."""
+    """The indices of the tokens that a grammar makes sure of, if those before are right."""
 
 
 class Proposer(Protocol):

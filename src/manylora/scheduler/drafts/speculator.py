@@ -21,7 +21,9 @@ from manylora.scheduler.step import NO_DRAFTS, Drafts, ScheduledStep
 FollowGrammars = Callable[[list[Any], list[list[int]], int], list[tuple[list[int], frozenset[int]]]]
 """Given matchers, guesses and a length, returns the drafts that they allow, and what is forced."""
 
-_GRAMMAR = Source("grammar", prior=0.5)
+_GRAMMAR = Source("grammar", prior=0.6)
+_LEAST_GUESS_RATE = 0.5
+"""Under a grammar, a guess that is mostly wrong gives way to the grammar's own."""
 _LEAST_CHANCE = 0.15
 """Even where the device has room for a token, the host works for it."""
 _SEARCHES_PER_PAUSED_STEP = 4
@@ -139,6 +141,9 @@ class Speculator:
         constrained = [each for each in proposals if each.matcher and _has_grammar(each)]
         if not constrained or not self._follow_grammars:
             return
+        for sequence in constrained:
+            if self._acceptance.rate(sequence, proposals[sequence].source) < _LEAST_GUESS_RATE:
+                proposals[sequence] = proposals[sequence]._replace(tokens=[])
         guesses = [proposals[each].tokens for each in constrained]
         most = max(_proposal_length(each, room) for each in constrained)
         followed = self._follow_grammars([each.matcher for each in constrained], guesses, most)
@@ -146,7 +151,8 @@ class Speculator:
             guess = proposals[sequence]
             proposal = guess._replace(tokens=tokens, forced=forced)
             if tokens[:1] != guess.tokens[:1]:
-                proposal = proposal._replace(source=_GRAMMAR)
+                # What ends a key is nearly sure, and what ends a string is not.
+                proposal = proposal._replace(source=_GRAMMAR._replace(name=f"grammar {tokens[:1]}"))
                 self._unscored[sequence].append(proposal)
             proposals[sequence] = proposal
 
