@@ -68,3 +68,15 @@ def test_a_server_starts_on_a_registry_of_many_names(probe):
 def test_the_front_end_streams_from_the_fake_engine(probe):
     [result] = probe("frontend --connections 4 --tokens 16 --seconds 1")
     assert result["tokens_per_second"] > 0
+
+
+@pytest.mark.slow
+def test_recorded_answers_are_replayed_on_a_shape(probe, tmp_path):
+    passage = list(range(100, 180))
+    result = {"task": "copying", "prompts": [passage + passage[:2]], "answers": [passage[2:] * 2]}
+    path = tmp_path / "real.json"
+    path.write_text(json.dumps({"format": 1, "kind": "probe", "results": [result]}))
+    config = '{"method":"mtp"}'
+    copying, head = probe(f"speculation tiny cpu --replay {path} --speculative-config {config}")
+    assert copying["answers"] == [result["answers"][0][:80]] and copying["same_answer"]
+    assert copying["accepted"] > 50 and head["drafted"] > 200 > 10 * head["accepted"]

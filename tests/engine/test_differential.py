@@ -10,6 +10,7 @@ from manylora.scheduler.policy.fair_share import FairShare
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
 from tests.support.differential import ImageRound, Round
+from tests.support.drafts import always_drafting  # noqa: F401
 from tests.support.families import FAMILIES
 from tests.support.formats import FORMATS
 
@@ -36,14 +37,21 @@ def many_rounds():
 @pytest.mark.parametrize(
     ("seed", "family", "form"), [(seed, *case) for seed, case in enumerate(QUICK)] + many_rounds()
 )
-async def test_a_round_on_the_cpu(seed, family, form, tmp_path):
+async def test_a_round_on_the_cpu(seed, family, form, tmp_path, request):
+    if seed % 2:  # so that swaps, pauses and preemptions meet drafts in flight
+        request.getfixturevalue("always_drafting")
     played = Round(seed, family, form, tmp_path)
     await played.play()
     assert played.seen["preempted"]
+    assert played.seen["drafted"] or seed % 2 == 0
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("seed", "family", "form"), [(n, *case) for n, case in enumerate(QUICK)])
+@pytest.mark.usefixtures("always_drafting")
+@pytest.mark.parametrize(
+    ("seed", "family", "form"),
+    [(seed, *case) for seed, case in enumerate([*QUICK, ("gemma4-small", None)])],
+)
 async def test_a_round_on_the_gpu(seed, family, form, tmp_path):
     # Packed weights need 16 bits. The engine that answers alone is in float32 on the CPU.
     precision = {"dtype": "float16", "tolerance": 0.1} if form else {"tolerance": 2e-3}

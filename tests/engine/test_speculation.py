@@ -206,6 +206,12 @@ def test_vllms_config_is_read(given, expected, logged, caplog):
     assert logged in caplog.text and len(caplog.records) == bool(logged)
 
 
+def test_random_weights_draft_only_if_asked_to():
+    for given, expected in (None, None), ({"method": "auto"}, DEFAULT):
+        args = EngineArgs("base", load_format="dummy", speculative_config=given)
+        assert args.resolved().engine_config("base").speculation == expected
+
+
 @pytest.mark.parametrize(
     "wrong", [{"num_speculative_tokens": 0}, {"prompt_lookup_min": 4, "prompt_lookup_max": 2}]
 )

@@ -38,6 +38,7 @@ class TrafficOptions:
     baseline: bool = True
     shrink: int = 1
     tenants: bool = False
+    temperature: float | None = None
     engine_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -65,6 +66,7 @@ def run(options: TrafficOptions, recorder: Recorder) -> None:
         card=files.card,
         shrink=options.shrink,
         tenants=options.tenants,
+        temperature=options.temperature,
         results=[],
     )
 
@@ -102,6 +104,9 @@ async def measure(
             for workload in _in_order(options.workloads, case):
                 conversations = workload.shrunk(options.shrink).conversations
                 fitting = [each for each in conversations if each.length <= files.max_length]
+                if options.temperature is not None:
+                    change = {"temperature": options.temperature}
+                    fitting = [replace(each, fields={**each.fields, **change}) for each in fitting]
                 figures = await _time(send, fitting, case, files.vocab_size)
                 result = {"workload": workload.name, "case": case} | figures
                 if result["failed"] or workload.name in asked:

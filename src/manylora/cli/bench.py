@@ -389,6 +389,7 @@ def _add_traffic(modes: argparse._SubParsersAction) -> None:
         help="so many times fewer requests and tokens, for a trial",
     )
     add("--tenants", action="store_true", help="give each of the 48 adapters a tenant of its own")
+    add("--temperature", type=float, help="for every request; at 10, no draft token stands")
     _add_output(parser, "bench-traffic.json")
 
 
@@ -416,6 +417,7 @@ def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
             baseline=not args.no_baseline,
             shrink=args.shrink,
             tenants=args.tenants,
+            temperature=args.temperature,
             engine_settings=settings,
         )
         traffic.run(options, recorder)

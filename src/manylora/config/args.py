@@ -14,7 +14,7 @@ from typing import Annotated, Any, Self, get_args
 import msgspec
 
 from manylora.config.constraints import Constraints, builtin, number, one_of, whole_number
-from manylora.config.engine import EngineConfig
+from manylora.config.engine import EngineConfig, Speculation
 from manylora.config.flags import OTLP_HELP, add_flag, parse_media_limits, parse_object, parse_size
 from manylora.config.settings import EngineSettings, Flag, Positive, setting
 from manylora.config.speculation import read_speculation
@@ -219,8 +219,13 @@ class EngineArgs(EngineSettings):
             **shared,
             wants_images=any(image_flags),
             architectures=architectures or {},
-            speculation=read_speculation(self.speculative_config).speculation,
+            speculation=self._speculation(),
         )
+
+    def _speculation(self) -> Speculation | None:
+        if self.load_format == "dummy" and not self.speculative_config:
+            return None  # random weights repeat themselves, so drafts would falsify any timing
+        return read_speculation(self.speculative_config).speculation
 
     @classmethod
     def _accepts(cls, name: str) -> bool:

@@ -71,7 +71,7 @@ class _HeadOptions:
 
 def read_speculation(config: Any) -> SpeculationChoice:
     given = {name: value for name, value in parse_object(config or {}).items() if value is not None}
-    if not given:
+    if given in ({}, {"method": "auto"}):
         return SpeculationChoice(_DEFAULT)
     method = given.pop("method", None)
     model = given.get("model")
@@ -90,8 +90,8 @@ def read_speculation(config: Any) -> SpeculationChoice:
         kind = _NgramOptions if method == "ngram" else _SuffixOptions
     else:
         warning = (
-            f"--speculative-config asks for {method or model!r}, which is not used: only ngram, "
-            "suffix, mtp and none are."
+            f"--speculative-config asks for {method or model!r}, which is not used: only auto, "
+            "ngram, suffix, mtp and none are."
         )
         return SpeculationChoice(_DEFAULT, warning)
 

@@ -69,9 +69,6 @@ class Runner:
         self._ranks = ranks
         self.device = choose_device(config, ranks)
         self.backend = choose_backend(config, self.device)
-        is_default = config.speculation and config.speculation.method == "auto"
-        if is_default and not self.backend.speculates_by_default:
-            self._config = replace(config, speculation=None)
         self._resources = contextlib.ExitStack()
         try:
             self._start(on_host_evict)

@@ -31,6 +31,7 @@ def shared_settings(session: Session) -> dict[str, Any]:
 
 def our_settings(session: Session) -> dict[str, Any]:
     settings = shared_settings(session) | {"device": session.subject.device}
+    settings["speculative_config"] = {"method": "none"}  # answers to random prompts repeat
     if session.resident or session.subject.device != "cpu":
         settings["adapter_memory"] = session.adapter_bytes
     return settings | dict(session.settings)

@@ -36,7 +36,6 @@ def _pack_plain(weight: Tensor, dtype: torch.dtype) -> Weight:
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
-    speculates_by_default = True
     matmul = Matmul(onednn.in_float32, _pack, pack_plain=_pack_plain, pack_table=panels.pack_table)
     sample = staticmethod(sample)
     mask = staticmethod(mask)

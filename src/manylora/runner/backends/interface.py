@@ -50,7 +50,6 @@ class Backend(Protocol):
     asynchronous: bool
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
-    speculates_by_default: bool
 
     def max_speculative_batch(self, model: Model) -> int:
         """Return the tokens of a decoding step that takes up to twice as long as a single one."""

@@ -94,8 +94,6 @@ def _pack_apart(
 
 class GpuBackend:
     asynchronous = True
-    speculates_by_default = False
-    """What drafts cost a GPU where none stands has not been measured."""
     matmul = Matmul(_in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
@@ -237,7 +235,7 @@ class GpuBackend:
             steps.run_idle(replace(one, narrowed=one), launch)
 
         expert_sizes = {size for layer in steps.experts for size in experts.step_sizes(layer)}
-        unfused_sizes = (SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1)
+        unfused_sizes = (16, SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1)
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (*unfused_sizes, *expert_sizes)
             prefills = steps.capacities(mode, sizes, StepKind.PREFILL)
