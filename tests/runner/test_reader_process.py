@@ -78,7 +78,7 @@ def ask(reader, ref, threads):
     worker.start()
     with child._doorbell, doorbell, ThreadPoolExecutor(threads) as receivers:
         try:
-            return child.ask(ref, threads, reader.dtype, receivers)
+            return child.ask(ref, threads, reader, receivers)
         finally:
             worker.join()
 
@@ -168,7 +168,7 @@ def test_an_adapter_that_kills_its_worker_fails_no_other_read(monkeypatch):
             return ref.name
 
     monkeypatch.setattr(reader_process, "_Child", Child)
-    (process := ReaderProcess()).adopt(SimpleNamespace(dtype=None))
+    (process := ReaderProcess()).adopt(SimpleNamespace(without_device=object))
     with ThreadPoolExecutor(len(names)) as pool:
         fatal, *others = [
             pool.submit(process.read, AdapterRef(name, "", "missing")) for name in names

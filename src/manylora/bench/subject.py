@@ -231,6 +231,8 @@ class Subject:
             parameters += self.adapter_parameters(adapter.rank)
             if adapter.on_head:
                 parameters += adapter.rank * sum(self._head_sides)
+            if adapter.dora:  # its scales are in float32
+                parameters += 2 * sum(outputs for _, outputs in self.targets.values())
         return parameters * self.itemsize
 
     def targets_of(self, adapter: AdapterId) -> Mapping[str, tuple[int, int]]:
@@ -429,6 +431,8 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
             f"{name}.lora_A.weight": (adapter.rank, inputs),
             f"{name}.lora_B.weight": (outputs, adapter.rank),
         }
+        if adapter.dora:
+            shapes[f"{name}.lora_magnitude_vector"] = (outputs,)
     # The file is laid out here, so that its contents are one draw and one write, and neither holds
     # the GIL.
     header = {}
@@ -455,6 +459,7 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
         "r": adapter.rank,
         "lora_alpha": adapter.rank,
         "bias": "none",
+        "use_dora": adapter.dora,
         "fan_in_fan_out": subject.transposed,
         "target_modules": sorted(set(map(_target_name, targets))),
         "modules_to_save": sorted({name.partition(".")[0] for name in subject.saved}) or None,

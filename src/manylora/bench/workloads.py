@@ -24,10 +24,13 @@ class AdapterId(NamedTuple):
     number: int
     on_head: bool = False
     """Whether it has LoRA on the language model's head too."""
+    dora: bool = False
 
     @property
     def name(self) -> str:
         suffix = "-head" if self.on_head else ""
+        if self.dora:
+            suffix += "-dora"
         return f"r{self.rank}-{self.number}{suffix}"
 
 

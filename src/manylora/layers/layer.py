@@ -9,7 +9,7 @@ from manylora.kernels.table import Entry, Field
 from manylora.layers.state import State
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
-from manylora.weights.sites import Change, Site
+from manylora.weights.sites import Change, HeldMatrix, Site
 
 
 class Layer(nn.Module):
@@ -29,6 +29,10 @@ class Layer(nn.Module):
     def pack(self, part: int, change: Change) -> Entry:
         """This rank's share of a change to the layer's site number `part`."""
         raise NotImplementedError
+
+    def held_matrix(self, part: int) -> HeldMatrix | None:
+        """The loaded matrix of the layer's site number `part`, if this rank has all of it."""
+        return None
 
     def state(self) -> State | None:
         """What the loaded layer keeps of a sequence between steps, if anything."""

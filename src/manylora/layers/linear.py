@@ -19,7 +19,7 @@ from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.matrices import make_weight, read_matrix
 from manylora.weights.sharding import Width
-from manylora.weights.sites import Change, Site
+from manylora.weights.sites import Change, HeldMatrix, Site
 
 _MAX_PARTS = 4
 _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
@@ -140,6 +140,14 @@ class Linear(Layer):
             given = base_bias if scale is None else base_bias * scale.float()
             entry[Field.BIAS] = outputs.take((wanted - given) * self._adds_bias, 0, self._ranks)
         return entry
+
+    def held_matrix(self, part: int) -> HeldMatrix | None:
+        outputs = self._outputs[part]
+        is_divided = self._ranks.size > 1 and (self._inputs.divided or outputs.divided)
+        if is_divided or self._inputs.order:
+            return None
+        first = sum(self.weights.widths[:part])
+        return HeldMatrix(self.weights.weight, range(first, first + outputs.whole), outputs.order)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         out = self.unsummed(x, batch)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from manylora.config.engine import Rescaling
+from manylora.kernels.interface import Weight
 from manylora.kernels.table import Stage
 from manylora.protocol import Task
 
@@ -66,6 +67,26 @@ class Site:
         return self.resizes in ("vocabulary", "token_table")
 
 
+class HeldMatrix(NamedTuple):
+    """Where a site's whole matrix is, among the weights that are served."""
+
+    weight: Weight
+    rows: range
+    order: tuple[int, ...] = ()
+    """The site's output in each of those rows, unless they are in order."""
+
+
+class DoraFactors(NamedTuple):
+    """Stands for W * columns + b a. DoRA divides by the norms of its rows."""
+
+    a: Tensor
+    b: Tensor
+    columns: Tensor
+
+
+DeviceNorms = Callable[[Mapping[str, DoraFactors]], dict[str, Tensor]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Base:
     """The served model, as the adapter loader sees it."""
@@ -102,6 +123,8 @@ class Base:
     """
     stored: Callable[[str], Tensor | None]
     """Any tensor of the checkpoint as it is stored, or None if there is none of that name."""
+    device_norms: DeviceNorms | None = None
+    """DoRA's norms by site, without reading W. It leaves out sites that no device holds whole."""
 
 
 class Pieces(NamedTuple):

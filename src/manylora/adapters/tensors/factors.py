@@ -48,6 +48,7 @@ def add_factors(
     }
     if choices.mirrored:
         _mirror(stored, base, diagnostics)
+    magnitudes = {}
     for name, site in base.sites.items():
         roles = stored.get(name, {})
         lora = choices.loras.get(name)
@@ -62,6 +63,8 @@ def add_factors(
             _check(site, roles, _shapes(site, change, lora, settings), diagnostics)
             if not diagnostics.refused:
                 changes[name] = _with_factors(site, change, roles, lora, base, diagnostics)
+            if _MAGNITUDE in roles:
+                magnitudes[name] = roles[_MAGNITUDE]
         elif lora.required:
             diagnostics.refuse(
                 name,
@@ -69,6 +72,8 @@ def add_factors(
                 "on a different base model, or the file is incomplete. If it was left out on "
                 "purpose, list it in exclude_modules.",
             )
+    if magnitudes and not diagnostics.refused:
+        _add_scales(changes, magnitudes, base, diagnostics)
 
 
 def _mirror(stored: dict[str, dict[str, Stored]], base: Base, diagnostics: Diagnostics) -> None:
@@ -169,15 +174,20 @@ def _with_factors(
         if site.bias:
             bias += base.read(f"{site.name}.bias") if change.bias is None else change.bias
         change = replace(change, bias=bias)
-    if _MAGNITUDE in roles:
-        scale = roles[_MAGNITUDE].tensor.float() / dora_norms(base, site, change)
+    return change
+
+
+def _add_scales(
+    changes: dict[str, Change], magnitudes: dict[str, Stored], base: Base, diagnostics: Diagnostics
+) -> None:
+    norms = dora_norms(base, {name: changes[name] for name in magnitudes})
+    for name, magnitude in magnitudes.items():
+        scale = magnitude.tensor.float() / norms[name]
         if not is_finite(scale):
             diagnostics.refuse(
-                roles[_MAGNITUDE].key,
-                "DoRA divides by a norm that is zero here. Train without use_dora.",
+                magnitude.key, "DoRA divides by a norm that is zero here. Train without use_dora."
             )
-        change = replace(change, scale=scale)
-    return change
+        changes[name] = replace(changes[name], scale=scale)
 
 
 def times(tensor: Tensor, factor: float) -> Tensor:

@@ -2,13 +2,13 @@
 made.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from manylora.weights.sites import Base, Change, Site
+from manylora.weights.sites import Base, Change, DoraFactors, Site
 
 _BLOCK_ELEMENTS = 2**22
 
@@ -65,8 +65,21 @@ def with_rows(change: Change, ids: Tensor, rows: Tensor) -> Change:
     return replace(change, row_ids=ids, rows=rows)
 
 
-def dora_norms(base: Base, site: Site, change: Change) -> Tensor:
-    """For each output, the norm of its weights with the LoRA added."""
+def dora_norms(base: Base, changes: Mapping[str, Change]) -> dict[str, Tensor]:
+    """For each output of each site, the norm of its weights with the LoRA added."""
+    on_base_weights = {}
+    for name, change in changes.items():
+        assert change.a is not None and change.b is not None
+        if change.weight is None and change.rows is None and change.size is None:
+            on_base_weights[name] = DoraFactors(change.a, change.b, torch.ones(change.a.shape[1]))
+    norms = base.device_norms(on_base_weights) if base.device_norms else {}
+    for name, change in changes.items():
+        if name not in norms:
+            norms[name] = _norms_from_files(base, base.sites[name], change)
+    return norms
+
+
+def _norms_from_files(base: Base, site: Site, change: Change) -> Tensor:
     assert change.a is not None and change.b is not None
     weight = base_weight(base, site) if change.weight is None else change.weight
     by_column = site.kind == "embedding"

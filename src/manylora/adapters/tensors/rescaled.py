@@ -15,7 +15,7 @@ from torch import Tensor
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import SiteFinder
 from manylora.config.engine import Scales
-from manylora.weights.sites import Base, Change, Site
+from manylora.weights.sites import Base, Change, DeviceNorms, DoraFactors, Site
 
 _UNKNOWN_SCALE = (
     "a saved norm, but the original's is zero in some channel, so the base's scale there cannot "
@@ -64,9 +64,30 @@ def _as_tensor(data: bytes | None, width: int) -> Tensor | None:
 
 def without_scales(base: Base, scales: SiteScales) -> Base:
     """The base as its original would be, but for rounding."""
-    return replace(
-        base, read=partial(_read_unscaled, base.read, base.sites, scales), rescaling=None
-    )
+    read = partial(_read_unscaled, base.read, base.sites, scales)
+    norms = None
+    if base.device_norms:
+        norms = partial(_unscaled_norms, base.device_norms, base.sites, scales)
+    return replace(base, read=read, device_norms=norms, rescaling=None)
+
+
+def _unscaled_norms(
+    norms: DeviceNorms,
+    sites: Mapping[str, Site],
+    scales: SiteScales,
+    factors: Mapping[str, DoraFactors],
+) -> dict[str, Tensor]:
+    """A row of the original plus b a is that of W / inputs + (outputs * b) a, over `outputs`."""
+    rows = {}
+    scaled = {}
+    for name, (a, b, columns) in factors.items():
+        inputs = scales.inputs(sites[name])
+        outputs = scales.outputs(sites[name])
+        rows[name] = torch.ones(1) if outputs is None else outputs[0].nan_to_num(1.0)
+        if inputs is not None:
+            columns = columns / inputs[0]
+        scaled[name] = DoraFactors(a, b * rows[name][:, None], columns)
+    return {name: own / rows[name].abs() for name, own in norms(scaled).items()}
 
 
 def _read_unscaled(

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from manylora.bench.subject import Subject, open_subject, resolve_device, write_
 from manylora.bench.suites.offline import MOE_MIXED
 from manylora.bench.summary import distribution
 from manylora.bench.systems.engines import lora_request, our_settings
-from manylora.bench.workloads import MIXED
+from manylora.bench.workloads import MIXED, AdapterId
 from manylora.frontend.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ SUMMARY = "how long an adapter on every expert takes to load"
 
 _ADAPTERS = MOE_MIXED.batch.loaded[:2]
 _PROMPT = [1, 2, 3]
+_TABLE_BYTES = 2**22
+"""Room for tables and padding, which are most of a tiny adapter."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,20 +41,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
+    time_loads(args.model, _ADAPTERS, scratch, recorder)
+
+
+def time_loads(
+    model: str, adapters: Sequence[AdapterId], scratch: Path, recorder: Recorder
+) -> None:
+    """Load the adapters one by one, while a stream runs on the base."""
     from manylora.api.async_llm import AsyncLLM
     from manylora.config.args import AsyncEngineArgs
 
-    subject = open_subject(args.model, scratch, resolve_device("auto"), "auto")
-    write_adapters(subject, _ADAPTERS)
+    subject = open_subject(model, scratch, resolve_device("auto"), "auto")
+    write_adapters(subject, adapters)
     settings = our_settings(
         Session(OURS, subject, [WorkloadCase(MOE_MIXED, MIXED, MOE_MIXED.batch)])
     )
+    settings["adapter_memory"] = 2 * subject.adapter_bytes(adapters) + _TABLE_BYTES
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 16}  # few graphs to capture
     with AsyncLLM.from_engine_args(AsyncEngineArgs(**settings)) as engine:
-        asyncio.run(_measure(engine, subject, recorder))
+        asyncio.run(_measure(engine, subject, adapters, recorder))
 
 
-async def _measure(engine: "AsyncLLM", subject: Subject, recorder: Recorder) -> None:
+async def _measure(
+    engine: "AsyncLLM", subject: Subject, adapters: Sequence[AdapterId], recorder: Recorder
+) -> None:
     prompt = TokensPrompt(prompt_token_ids=_PROMPT)
     arrivals = []
 
@@ -62,7 +75,7 @@ async def _measure(engine: "AsyncLLM", subject: Subject, recorder: Recorder) -> 
 
     streaming = asyncio.create_task(stream())
     await asyncio.sleep(1)
-    for adapter in (None, *_ADAPTERS):
+    for adapter in (None, *adapters):
         first = len(arrivals)
         start = time.perf_counter()
         if adapter is None:
@@ -74,10 +87,10 @@ async def _measure(engine: "AsyncLLM", subject: Subject, recorder: Recorder) -> 
             async for _ in engine.generate(prompt, _greedy(1), adapter.name, lora_request=request):
                 pass
             seconds = time.perf_counter() - start
-            title = f"{seconds:.2f} s from the file to the first token"
+            title = f"{adapter.name}: {seconds:.2f} s from the file to the first token"
         gap_ms = distribution(1000 * np.diff(arrivals[first:]))
         recorder.add(
-            {"load_seconds": seconds, "gap_ms": gap_ms},
+            {"adapter": adapter and adapter.name, "load_seconds": seconds, "gap_ms": gap_ms},
             f"{title}. The stream's gaps: {distribution_text(gap_ms)}",
         )
     streaming.cancel()

@@ -20,7 +20,7 @@ from manylora.models.towers.tower import Tower
 from manylora.signals.progress import ProgressLog
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
-from manylora.weights.sites import Change, Site
+from manylora.weights.sites import Change, HeldMatrix, Site
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,18 @@ class SiteMap:
     def read(self, name: str) -> Tensor:
         site, _, tensor = name.rpartition(".")
         return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
+
+    def held_matrices(self) -> dict[str, HeldMatrix]:
+        """The language model's matrices that this rank has whole, by site.
+
+        A tower's are left out: `vision_digest` covers every bit that is computed from them.
+        """
+        matrices = {}
+        for name, (_, layer, part) in self._places.items():
+            held = layer.held_matrix(part)
+            if held and self.sites[name].stage == "text":
+                matrices[name] = held
+        return matrices
 
     def pack(
         self,

@@ -1,6 +1,7 @@
 """From an adapter's files to its packed form."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -18,6 +19,7 @@ from manylora.errors import AdapterError, ConfigError, Detail, ErrorText, Name
 from manylora.kernels.table import Layout, Packing, blank_memory
 from manylora.models.loading.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
+from manylora.runner.adapters.norms import Measure, NormMeter, measure_in_batches
 from manylora.sources.identity import changed_while_read, digest_of, reading
 from manylora.weights.sites import AdapterWeights, Base
 
@@ -52,22 +54,40 @@ class Reader:
         dtype: torch.dtype,
         max_bytes: int,
         prepare: Prepare | None,
+        meter: NormMeter | None = None,
     ) -> None:
         self._base = base
         self._sites = sites
         self._max_bytes = max_bytes
         self._prepare = prepare
         self.dtype = dtype
+        self.measure = meter.measure if meter else None
+        self._measured_sites = meter.sites if meter else frozenset[str]()
+
+    def without_device(self) -> "Reader":
+        """A copy for another process, which must give `read` its own way to `measure`."""
+        reader = copy.copy(self)
+        reader.measure = None
+        return reader
 
     @torch.inference_mode()
     def read(
-        self, ref: AdapterRef, threads: int = 1, write: Callable[[Packing], Tensor] = Packing.write
+        self,
+        ref: AdapterRef,
+        threads: int = 1,
+        write: Callable[[Packing], Tensor] = Packing.write,
+        measure: Measure | None = None,
     ) -> PackedAdapter:
         """Read, check and pack an adapter. A `ref` with no digest gets that of the bytes read.
 
         `write` runs while the files are still being hashed, so what it wrote counts only if this
         returns.
         """
+        base = self._base
+        measure = measure or self.measure
+        if measure:
+            norms = partial(measure_in_batches, measure, self._measured_sites, self.dtype)
+            base = replace(base, device_norms=norms)
         with contextlib.ExitStack() as verifying:
 
             def load(own: AdapterRef) -> tuple[AdapterWeights, Future[dict[str, str]]]:
@@ -75,7 +95,7 @@ class Reader:
                 files, hashing = verifying.enter_context(reading(own, self._max_bytes, read_file))
                 try:
                     is_part = bool(ref.parts)
-                    weights = load_adapter(files, self._base, own.name, threads, join=is_part)
+                    weights = load_adapter(files, base, own.name, threads, join=is_part)
                 except ConfigError as error:
                     raise AdapterError(
                         ErrorText(
@@ -155,7 +175,7 @@ def _read_file(path: Path, threads: int) -> bytes:
     size = path.stat().st_size
     if size == 0:
         return b""
-    copy = blank_memory(size)
+    memory = blank_memory(size)
     shares = max(1, min(threads, size // BYTES_PER_THREAD))
 
     def read(share: int) -> None:
@@ -163,11 +183,11 @@ def _read_file(path: Path, threads: int) -> bytes:
         stop = size * (share + 1) // shares
         with path.open("rb") as file:
             file.seek(start)
-            if file.readinto(memoryview(copy)[start:stop]) < stop - start:
+            if file.readinto(memoryview(memory)[start:stop]) < stop - start:
                 raise changed_while_read(path.parent)
 
     side_by_side(read, shares)
-    return cast(bytes, copy)
+    return cast(bytes, memory)
 
 
 def side_by_side(work: Callable[[int], object], count: int) -> None:

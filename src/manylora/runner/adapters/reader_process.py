@@ -35,6 +35,7 @@ from manylora.errors import ErrorText, ManyloraError, Name, UnavailableError
 from manylora.kernels.table import Packing, blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
+from manylora.runner.adapters.norms import NormBatch, NormsWanted
 from manylora.runner.adapters.reader import BYTES_PER_THREAD, PackedAdapter, Reader, side_by_side
 from manylora.runner.memory import host_memory
 from manylora.sources.identity import file_sizes
@@ -113,7 +114,7 @@ class ReaderProcess:
         self._reader = reader
         setup = io.BytesIO()
         try:
-            _WithoutWeights(setup).dump((reader, self.at_once))
+            _WithoutWeights(setup).dump((reader.without_device(), self.at_once))
         except Exception as error:  # a registered architecture may hold anything
             self._give_up(error)
             return
@@ -143,7 +144,7 @@ class ReaderProcess:
                     child.process, self._hang_timeout, child.workers, self._threads
                 )
                 with contextlib.suppress(EOFError, OSError), watched:
-                    return child.ask(ref, max(lanes, 1), self._reader.dtype, self._threads)
+                    return child.ask(ref, max(lanes, 1), self._reader, self._threads)
                 self._restart(child)
                 ending = describe_exit(child.process.wait())
         raise UnavailableError(
@@ -227,7 +228,7 @@ class _Child:
         self._connection.close()
 
     def ask(
-        self, ref: AdapterRef, num_lanes: int, dtype: torch.dtype, threads: Executor
+        self, ref: AdapterRef, num_lanes: int, reader: Reader, threads: Executor
     ) -> PackedAdapter:
         """Have a worker read an adapter.
 
@@ -241,11 +242,15 @@ class _Child:
                 socket.send_fds(self._doorbell, [b"."], descriptors)
             connection = opened.enter_context(Connection(first.detach()))
             connection.send(ref)
-            memory = _receive(lanes, _answer(connection), threads)
+            message = _answer(connection)
+            while isinstance(message, NormsWanted):
+                connection.send_bytes(_measured_norms(message, lanes[0], reader))
+                message = _answer(connection)
+            memory = _receive(lanes, message, threads)
             adapter, layout, hashes = _answer(connection)
         if memory is None:
             raise EOFError
-        return PackedAdapter(adapter, torch.frombuffer(memory, dtype=dtype), layout, hashes)
+        return PackedAdapter(adapter, torch.frombuffer(memory, dtype=reader.dtype), layout, hashes)
 
 
 def _usable_cores() -> int:
@@ -274,6 +279,14 @@ def _answer(connection: Connection) -> Any:
     return answer
 
 
+def _fill(memory: memoryview, lane: socket.socket) -> None:
+    while memory:
+        count = lane.recv_into(memory, 0, socket.MSG_WAITALL)
+        if not count:
+            raise EOFError
+        memory = memory[count:]
+
+
 def _receive(
     lanes: list[socket.socket], runs: list[tuple[int, int]], threads: Executor
 ) -> memoryview | None:
@@ -283,11 +296,7 @@ def _receive(
     def receive(lane: int) -> None:
         with lanes[lane]:
             for start, stop in runs[lane :: len(lanes)]:
-                while start < stop:
-                    count = lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)
-                    if not count:
-                        raise EOFError
-                    start += count
+                _fill(memory[start:stop], lanes[lane])
 
     receiving = [threads.submit(receive, lane) for lane in range(len(lanes))]
     wait(receiving)
@@ -315,15 +324,31 @@ def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) 
     return torch.empty(0)
 
 
+def _ask_norms(connection: Connection, lane: socket.socket, batch: NormBatch) -> Tensor:
+    """Have the engine's process measure a batch, since the GPU is there."""
+    connection.send(NormsWanted(batch.ranks, batch.factors.nbytes))
+    lane.sendall(batch.factors.view(torch.uint8).numpy().data)
+    return torch.frombuffer(bytearray(connection.recv_bytes()), dtype=torch.float32)
+
+
+def _measured_norms(wanted: NormsWanted, lane: socket.socket, reader: Reader) -> memoryview:
+    """Receive the factors that `_ask_norms` sends, and return the bytes of their norms."""
+    assert reader.measure
+    memory = memoryview(blank_memory(wanted.nbytes))
+    _fill(memory, lane)
+    factors = torch.frombuffer(memory, dtype=reader.dtype)
+    return reader.measure(NormBatch(wanted.ranks, factors)).numpy().data
+
+
 def _read(reader: Reader, descriptors: list[int]) -> None:
     """Serve one read in a worker. An OSError means that the engine has given up on it."""
     with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
         connection = opened.enter_context(Connection(descriptors[0]))
         lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors[1:]]
+        write = partial(_send, connection, lanes)
+        measure = partial(_ask_norms, connection, lanes[0])
         try:
-            adapter, _, layout, hashes = reader.read(
-                connection.recv(), len(lanes), partial(_send, connection, lanes)
-            )
+            adapter, _, layout, hashes = reader.read(connection.recv(), len(lanes), write, measure)
         except BaseException as error:
             connection.send(portable(error))
         else:
