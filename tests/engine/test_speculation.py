@@ -104,6 +104,19 @@ def test_through_graphs(family, tmp_path):
 
 
 @pytest.mark.usefixtures("always_drafting")
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_verifying_long_contexts(device, tmp_path, monkeypatch):
+    """Their splits are merged. In 16 bits, a step of few tokens also has a chunk of its own."""
+    if device == "cpu" and not torch.cuda.is_available():
+        monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+    base = save_base("qwen3.5-text", "generate", tmp_path)
+    check_drafts_change_nothing(base, [100], 16, 0.03, device=device, dtype="float16")
+
+
+@pytest.mark.usefixtures("always_drafting")
 def test_sampling_keeps_its_distribution(tiny_llama):
     """The chance of every answer of four tokens out of two is known from transformers."""
     prompt, allowed, count = [40, 41, 41, 40, 40, 41], (40, 41), 800
