@@ -133,6 +133,7 @@ class Sequence:
         while len(hashes) <= index:
             start = len(hashes) * PAGE_TOKENS
             stop = start + PAGE_TOKENS
+            assert stop <= len(self.tokens)
             parent = hashes[-1] if hashes else ascii(self.request.cache_salt).encode()
             for segment in self.segments:
                 if start <= segment.start < stop and segment.hash_key:
