@@ -1,15 +1,12 @@
 """Families with windows or recurrent state, under all that the scheduler does to a request."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-import torch
 
-from manylora.kernels.cuda.work import Work, lora_mode, step_kind
 from manylora.runner.backends.cuda.backend import GpuBackend
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
+from tests.support.graphs import padded_step
 from tests.support.marks import WITHOUT_GPU, quick
 from tests.support.tiny import SPREAD
 
@@ -75,25 +72,6 @@ def test_through_graphs(name, tmp_path):
         dtype, mean = "float32", 1e-3
     steps, replays = check_a_hard_life(case, mean, SPREAD * mean, device="cuda", dtype=dtype)
     assert replays == steps
-
-
-def padded_step(backend, spans, num_tokens):
-    """Stands in for a graph, which has more tokens and longer lists than the step needs."""
-    steps = backend._steps
-    geometry = steps.geometry
-    size = num_tokens + 2
-    capacity = steps.capacity(lora_mode(spans, geometry), size, step_kind(spans, geometry))
-    work = Work(spans, geometry, size)
-    assert capacity.holds(work.needs)
-    graph = SimpleNamespace(capacity=capacity, buffer=steps.idle_buffer(capacity))
-
-    def replay():
-        torch.use_deterministic_algorithms(True)  # fills every new tensor with NaN
-        graph.hidden = steps.run(capacity, graph.buffer)
-        torch.use_deterministic_algorithms(False)
-
-    graph.graph = SimpleNamespace(replay=replay)
-    return graph, work
 
 
 @WITHOUT_GPU

@@ -1,5 +1,6 @@
 """The Triton backend returns the same rows whether it replays a graph, narrows, or does neither."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from manylora.config.engine import EngineConfig
 from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.kernels.interface import Group, Spans
-from manylora.runner.backends.cuda.graphs import Graph
+from manylora.runner.backends.cuda.graphs import Graph, GraphKey
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
 
@@ -40,7 +41,7 @@ def fake_graphs(steps):
     buffer = steps.idle_buffer(capacity)
     hidden = torch.zeros(32, 1, dtype=torch.int32)
     replayer = SimpleNamespace(replay=lambda: hidden[:16].copy_(steps.run(capacity, buffer)))
-    return {(LoraMode.NONE, StepKind.PREFILL): [Graph(replayer, capacity, buffer, hidden)]}
+    return {GraphKey(LoraMode.NONE, StepKind.PREFILL): [Graph(replayer, capacity, buffer, hidden)]}
 
 
 @pytest.mark.parametrize("graphed", [False, True])
@@ -55,6 +56,17 @@ def test_exactly_the_wanted_rows_come_back(backend, monkeypatch, wanted, graphed
     expected = TOKEN_IDS if indices is None else TOKEN_IDS[indices]
     assert hidden[:, 0].tolist() == expected.tolist()
     assert backend.replays - replays == graphed
+
+
+@torch.inference_mode()
+def test_a_step_that_overflows_a_graphs_lists_takes_a_larger_graph(backend, monkeypatch):
+    [(key, [roomy])] = fake_graphs(backend._steps).items()
+    cramped = replace(roomy.capacity, tokens=12, mixer_items=((1, 1, 0),))
+    graphs = [Graph(None, cramped, None, None), roomy]
+    monkeypatch.setattr(backend, "_graphs", {key: graphs})
+    replays = backend.replays
+    assert backend.run(SPANS, TOKEN_IDS, None, None)[:, 0].tolist() == TOKEN_IDS.tolist()
+    assert backend.replays == replays + 1
 
 
 @torch.inference_mode()

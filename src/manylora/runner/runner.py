@@ -32,7 +32,7 @@ from manylora.runner.backends.interface import RowState
 from manylora.runner.device import choose_backend, choose_device, choose_dtype
 from manylora.runner.images.budgets import ImageBudgets, image_rules, shrinking_budgets
 from manylora.runner.images.encoder import Encoder
-from manylora.runner.images.inputs import ImageInputs
+from manylora.runner.images.inputs import ImageInputs, example_images
 from manylora.runner.state import longest_sequence
 from manylora.runner.tasks.generate.task import GenerateTask
 from manylora.runner.tasks.interface import Forward, RunnerTask
@@ -161,8 +161,9 @@ class Runner:
         reader = self._start_reader(base, sites, reader_process)
         self.arena = Arena(reader, budgets, len(sites.sites), self._context, on_host_evict)
         self._resources.callback(self.arena.close)
+        images = example_images(self._tower, self._model, self._context) if self._tower else None
         with ProgressLog("Warming up kernels"):
-            self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
+            self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor, images)
             self.task.start(self.limits, self.arena.tensor)
             self._start_images()
         if config.online:

@@ -36,6 +36,10 @@ _CUT_OFF = (
 _STATS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
 """More than a step's outputs, which are freed before the garbage collector need look at them."""
+_YOUNG_COLLECTIONS = 1
+"""The middle generation is collected early, while that takes 10 ms and not 35."""
+_MIDDLE_COLLECTIONS = 40
+"""That keeps full collections as rare as Python's own thresholds would."""
 _SWITCH_SECONDS = 5e-4
 """After each system call, the event loop waits this long for a thread that writes a large answer.
 """
@@ -64,7 +68,7 @@ def run(
     # Otherwise each full collection walks all that start-up imported, and every stream waits for
     # it.
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _MIDDLE_COLLECTIONS)
     sys.setswitchinterval(_SWITCH_SECONDS)
     service = Service(engine=engine, metrics=metrics, **options)
     try:

@@ -1,13 +1,16 @@
 """Every family with a vision tower against transformers and PEFT, with adapters in one batch."""
 
 from copy import deepcopy
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
+from manylora.runner.images.inputs import example_images
 from tests.support.engine import Driver, random_prompt
+from tests.support.graphs import padded_step
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
 from tests.support.tiny import SPREAD
 from tests.support.vision import (
@@ -135,7 +138,8 @@ def test_matches_peft(name, tmp_path):
         if name not in LIKE_ANOTHER
     ],
 )
-def test_tritons_kernels_match_peft(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("padded", [False, True])
+def test_tritons_kernels_match_peft(name, padded, tmp_path, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the interpreter runs only without a GPU")
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
@@ -143,6 +147,12 @@ def test_tritons_kernels_match_peft(name, tmp_path, monkeypatch):
     folder = save_vision_adapter(base, tmp_path / "tower")
     prompt = ImagePrompt(name, 50 if name == "gemma3" else 3, (2, 3, 1), 2)
     with Driver(base, device="cpu") as driver:
+        if padded:
+            runner = driver.engine._runner
+            example = example_images(runner._tower, runner._model, runner._context)
+            runner.backend._find_graph = partial(
+                padded_step, runner.backend, example_images=example
+            )
         # Without prompt logprobs the last layer is narrowed, right after its deepstack features.
         sampling = {"max_tokens": 2, "prompt_logprobs": None if name == "qwen3-vl" else 0}
         [answer] = driver.generate([(prompt, driver.load(folder))], **SAMPLING | sampling)
@@ -165,4 +175,4 @@ def test_matches_peft_in_bfloat16(name, tmp_path):
     with Driver(case.base, device="cuda", dtype="bfloat16", **sizes) as driver:
         case.check(driver, within, lambda others, own: others.mean() > 2 * own.mean())
         case.check_prefixes(driver, within)
-        assert 0 < driver.engine._runner.backend.replays < driver.stats.steps
+        assert driver.engine._runner.backend.replays == driver.stats.steps

@@ -6,6 +6,7 @@ own. Of up to 16 cores, the engine gets the first half, and the front end and bo
 
 import argparse
 import asyncio
+import gc
 import math
 import multiprocessing
 import os
@@ -160,6 +161,7 @@ def _environment(bucket_port: int, threads: int) -> dict[str, str]:
 
 
 async def _measure(url: str, args: argparse.Namespace, recorder: Recorder) -> None:
+    gc.freeze()  # a full collection in this client would count as the server's delay
     context = multiprocessing.get_context("spawn")
     async with noise.tenant_session(url, "quiet") as client:
         quiet = _QuietTenant(client)

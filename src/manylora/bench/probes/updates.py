@@ -7,6 +7,7 @@ from the new digest.
 
 import argparse
 import contextlib
+import gc
 import http.client
 import io
 import itertools
@@ -88,6 +89,7 @@ def _arguments(subject: Subject, folder: Path) -> list[str]:
 def _measure(
     server: ServerProcess, folder: Path, args: argparse.Namespace, recorder: Recorder
 ) -> None:
+    gc.freeze()  # a full collection in this client would count as the server's delay
     stop = threading.Event()
     gaps: list[float] = []
     streams = [

@@ -58,7 +58,14 @@ class CpuBackend:
     ) -> int:
         return 0
 
-    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+    def start(
+        self,
+        model: Model,
+        rows: RowState,
+        limits: Limits,
+        arena: Tensor,
+        example_images: StepImages | None = None,
+    ) -> None:
         self._model = model
         self._rows = rows
         for module in model.modules():

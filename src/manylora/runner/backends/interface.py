@@ -19,6 +19,9 @@ from manylora.runner.copies import upload
 from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
 
+GRAPH_FEATURES = 4096
+"""A backend may keep room for a copy of this many of a step's image features."""
+
 
 @dataclass(frozen=True)
 class RowState:
@@ -62,8 +65,15 @@ class Backend(Protocol):
     ) -> int:
         """Return the device memory to set aside for the largest step."""
 
-    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
-        """Get ready to run steps."""
+    def start(
+        self,
+        model: Model,
+        rows: RowState,
+        limits: Limits,
+        arena: Tensor,
+        example_images: StepImages | None = None,
+    ) -> None:
+        """Get ready to run steps. Any images in them are shaped as the example is."""
 
     def start_tower(
         self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]

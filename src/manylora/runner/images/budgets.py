@@ -7,6 +7,7 @@ from torch import nn
 
 from manylora.layers import Attention, Experts, Linear
 from manylora.models.towers.tower import Tower
+from manylora.runner.backends.interface import GRAPH_FEATURES
 from manylora.scheduler.plan import ImageRules, Limits, Readout
 
 _CALL_SHARE = 1 / 8
@@ -43,7 +44,8 @@ class ImageBudgets(NamedTuple):
 
     def kept_bytes(self, limits: Limits) -> int:
         """Return the memory of the features that outlive a call."""
-        return self.cache_bytes + self.step_features(limits) * self.feature_bytes
+        features = self.step_features(limits) + min(limits.step_tokens, GRAPH_FEATURES)
+        return self.cache_bytes + features * self.feature_bytes
 
 
 def shrinking_budgets(

@@ -51,9 +51,7 @@ class ImageInputs:
         self._support = support
         self._context = context
         if rules.grid_merge:
-            attention = next(layer for layer in decoder.modules() if isinstance(layer, Attention))
-            assert attention.weights.rotary is not None
-            self._rotary = attention.weights.rotary
+            self._rotary = _rotary_table(decoder)
             self._axes = upload(tower.rotary_axes(self._rotary.shape[2]), context.device)
 
     def check(self, request: Request) -> None:
@@ -155,6 +153,20 @@ class ImageInputs:
             positions[placement.later_tokens] += self._rules.rotary_shift(image)
         by_pair = upload(positions, self._context.device).index_select(1, self._axes)
         return self._rotary.gather(0, by_pair[:, None].expand(-1, 2, -1))
+
+
+def example_images(tower: Tower, decoder: nn.Module, context: LoadContext) -> StepImages:
+    """Return the images of a step of one token, for their shapes and types."""
+    indices = torch.zeros(1, dtype=torch.int64, device=context.device)
+    values = torch.zeros(1, tower.depth, tower.width, dtype=context.dtype, device=context.device)
+    angles = _rotary_table(decoder)[:1] if tower.grid_merge else None
+    return StepImages(ImageFeatures(indices, values), angles)
+
+
+def _rotary_table(decoder: nn.Module) -> Tensor:
+    attention = next(layer for layer in decoder.modules() if isinstance(layer, Attention))
+    assert attention.weights.rotary is not None
+    return attention.weights.rotary
 
 
 def _digest_of(planned: PlannedImage, plan: Plan) -> str | None:

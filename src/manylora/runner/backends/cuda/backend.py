@@ -37,7 +37,7 @@ from manylora.kernels.onednn import in_float32
 from manylora.layers import Linear
 from manylora.models.model import FastPath, Model
 from manylora.models.towers.tower import Tower
-from manylora.runner.backends.cuda import graphs
+from manylora.runner.backends.cuda import graph_images, graphs
 from manylora.runner.backends.cuda.prefill_budget import measure_prefill_budget
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.runner.backends.cuda.towers import TowerSteps
@@ -102,7 +102,7 @@ class GpuBackend:
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device = device
         self._eager = eager
-        self._graphs: dict[tuple[LoraMode, StepKind], list[graphs.Graph]] = {}
+        self._graphs: dict[graphs.GraphKey, list[graphs.Graph]] = {}
         self.replays = 0
         self._beside: list[GpuBackend] = []
         if device.type == "cuda":
@@ -136,7 +136,7 @@ class GpuBackend:
         # The graphs' memory, as a multiple of the largest step's.
         graph_share = 0.0
         if not self._eager:
-            largest_graph = graphs.prefill_sizes(self._steps)[-1]
+            largest_graph = graphs.prefill_sizes(self._steps, limits.step_tokens)[-1]
             graph_share = min(largest_graph / limits.step_tokens, 1.25)
         mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
         largest = self._steps.capacity(mode, limits.step_tokens, StepKind.PREFILL)
@@ -150,7 +150,14 @@ class GpuBackend:
         torch.cuda.empty_cache()
         return extra_bytes + math.ceil((_FRAGMENTATION + graph_share) * peak)
 
-    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+    def start(
+        self,
+        model: Model,
+        rows: RowState,
+        limits: Limits,
+        arena: Tensor,
+        example_images: StepImages | None = None,
+    ) -> None:
         self._steps = Steps(model, rows, arena, limits)
         self._warm_up(limits, self._launch_every_kernel)
         # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
@@ -159,7 +166,7 @@ class GpuBackend:
             for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
                 model.lm_head.mixed(hidden.repeat(count, 1), [])
         if not self._eager:
-            self._graphs = graphs.capture(self._steps, limits)
+            self._graphs = graphs.capture(self._steps, limits, example_images)
         self._steps.workspace.progress.follow(self._steps.linears)
 
     def start_tower(
@@ -258,9 +265,7 @@ class GpuBackend:
     ) -> Tensor:
         num_tokens = len(token_ids)
         geometry = self._steps.geometry
-        graph = work = None
-        if images is None:  # graphs have no input for features, so that text pays nothing for them
-            graph, work = self._find_graph(spans, num_tokens)
+        graph, work = self._find_graph(spans, num_tokens, has_images=images is not None)
         if graph and work:
             capacity = graph.capacity
         else:
@@ -275,6 +280,8 @@ class GpuBackend:
         work.write(staged.numpy(), capacity, token_ids, token_types)
         if graph:
             graph.buffer.copy_(staged, non_blocking=True)
+            if graph.images and images:
+                graph_images.fill(graph.images, images)
             graph.graph.replay()
             self._steps.workspace.progress.record()
             self.replays += 1
@@ -294,17 +301,24 @@ class GpuBackend:
         return select_rows(hidden, wanted)
 
     def _find_graph(
-        self, spans: Spans, num_tokens: int
+        self, spans: Spans, num_tokens: int, has_images: bool
     ) -> tuple[graphs.Graph, Work] | tuple[None, None]:
-        """Return the smallest graph of enough tokens, with the step's work, if it holds that."""
+        """Return the smallest graph that holds the step, and the step's work in it.
+
+        Even the largest takes no longer than the host would to launch the step.
+        """
         geometry = self._steps.geometry
-        key = (lora_mode(spans, geometry), step_kind(spans, geometry))
+        key = graphs.GraphKey(lora_mode(spans, geometry), step_kind(spans, geometry), has_images)
+        work = None
         for graph in self._graphs.get(key, ()):
-            if graph.capacity.tokens >= num_tokens:
-                work = Work(spans, geometry, graph.capacity.tokens)
-                if not any(work.host_plans) and graph.capacity.holds(work.needs):
-                    return graph, work
+            capacity = graph.capacity
+            if capacity.tokens < num_tokens or (work and not capacity.holds(work.needs)):
+                continue
+            work = Work(spans, geometry, capacity.tokens)
+            if any(work.host_plans):
                 break
+            if capacity.holds(work.needs):
+                return graph, work
         return None, None
 
     def _reads_only_last_tokens(self, spans: Spans, logit_indices: np.ndarray | None) -> bool:
@@ -349,5 +363,12 @@ class InterpretedBackend(GpuBackend):
     ) -> int:
         return 0
 
-    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+    def start(
+        self,
+        model: Model,
+        rows: RowState,
+        limits: Limits,
+        arena: Tensor,
+        example_images: StepImages | None = None,
+    ) -> None:
         self._steps = Steps(model, rows, arena, limits)
