@@ -34,6 +34,9 @@ class Compiler:
     def __call__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         variant = variant_of(kernel, arguments)
         if variant not in self._variants:
+            # A kernel's key in Triton's disk cache depends on which kernels were hashed before it.
+            # Racing threads would give the next start other keys.
+            _ = kernel.cache_key
             self._variants[variant] = self._pool.submit(_compile, kernel, grid, arguments)
 
     def wait(self) -> None:
