@@ -3,9 +3,12 @@
 from manylora.scheduler.drafts.proposals import Acceptance, Proposal, Source
 from manylora.scheduler.sequence import Sequence
 
-HEAD = Source("head", prior=0.7)
+HEAD = Source("head", prior=0.7, weight=12)
+"""It is scored only when it is asked, so a few misses must not silence it."""
 _LEAST_GAIN = 0.25
 """A guess must gain a sequence this many tokens: it reads the whole vocabulary's weights."""
+_FIXED_COST = 0.4
+"""All guesses together must gain this much more, since the next step waits for them."""
 _STEPS_BETWEEN_TRIALS = 32
 """A head that does not pay guesses one token this rarely, to be noticed when it would."""
 
@@ -40,6 +43,8 @@ class HeadProposer:
         least = _LEAST_GAIN * len(other_rates)
         gains = [sum(rate**count for rate in rates) for count in range(1, self._most + 1)]
         wanted = sum(gain >= least for gain in gains)
+        if sum(gains[:wanted]) < wanted * least + _FIXED_COST * len(other_rates):
+            wanted = 0
         self._idle_steps = 0 if wanted else self._idle_steps + 1
         if self._idle_steps == _STEPS_BETWEEN_TRIALS:
             self._idle_steps = 0

@@ -5,8 +5,6 @@ from typing import NamedTuple, Protocol
 
 from manylora.scheduler.sequence import Sequence
 
-_PRIOR_TOKENS = 2
-"""A source's own estimate weighs as much as this many tokens that were seen."""
 _KEPT_SHARE = 0.98
 """Each token that is seen leaves this much weight to the earlier ones."""
 _MOST_RATES = 2**14
@@ -16,6 +14,8 @@ class Source(NamedTuple):
     name: str
     prior: float
     """The chance that a token is right, until some have been seen. It also tells sources apart."""
+    weight: int = 2
+    """The prior weighs as much as this many tokens that were seen."""
 
 
 class Proposal(NamedTuple):
@@ -47,7 +47,7 @@ class Acceptance:
 
     def rate(self, sequence: Sequence, source: Source) -> float:
         right, seen = self._counts.get((owner_of(sequence), source), (0.0, 0.0))
-        return (right + _PRIOR_TOKENS * source.prior) / (seen + _PRIOR_TOKENS)
+        return (right + source.weight * source.prior) / (seen + source.weight)
 
     def chances(self, sequence: Sequence, proposal: Proposal, num_given: int) -> list[float]:
         """Return each token's chance to be right with all before it, given the first few."""

@@ -24,6 +24,8 @@ FollowGrammars = Callable[[list[Any], list[list[int]], int], list[tuple[list[int
 _GRAMMAR = Source("grammar", prior=0.6)
 _LEAST_GUESS_RATE = 0.5
 """Under a grammar, a guess that is mostly wrong gives way to the grammar's own."""
+_MOST_GRAMMARS = 8
+"""Following one takes the host about 0.1 ms, so more would take longer than their drafts save."""
 _LEAST_CHANCE = 0.15
 """Even where the device has room for a token, the host works for it."""
 _SEARCHES_PER_PAUSED_STEP = 4
@@ -139,7 +141,7 @@ class Speculator:
     def _fit_to_grammars(self, proposals: dict[Sequence, Proposal], room: int) -> None:
         """Cut proposals to what grammars allow, and add what they force."""
         constrained = [each for each in proposals if each.matcher and _has_grammar(each)]
-        if not constrained or not self._follow_grammars:
+        if not 0 < len(constrained) <= _MOST_GRAMMARS or not self._follow_grammars:
             return
         for sequence in constrained:
             if self._acceptance.rate(sequence, proposals[sequence].source) < _LEAST_GUESS_RATE:
