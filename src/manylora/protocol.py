@@ -60,6 +60,11 @@ class AdapterRef:
     """The local folder that holds adapter_config.json. A mix has none."""
     parts: tuple[tuple["AdapterRef", float], ...] = ()
     """The adapters that a mix sums, with their weights. None of them is a mix."""
+    is_just_hashed: bool = field(default=False, compare=False)
+    """The server wrote these files and hashed them a moment ago, so one load may trust the digest.
+
+    An `Adapter`'s ref never says so, and every later read is verified.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

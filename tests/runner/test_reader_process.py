@@ -102,9 +102,23 @@ def test_what_was_sent_is_refused_if_packing_or_the_digest_fails(
     monkeypatch.setattr("manylora.kernels.table._RUN_BYTES", 3000)
     with pytest.raises(FilesGoneError, match="have changed"):
         ask(reader, replace(ref, digest="0" * 64), 2)
-    monkeypatch.setattr("manylora.kernels.table._copy", lambda *_: 1 / 0)
+    monkeypatch.setattr("manylora.kernels.table._copy_all", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ask(reader, ref, 2)
+
+
+def test_files_that_were_just_hashed_are_trusted_for_one_load_only(
+    tiny_llama, tiny_adapters, tmp_path
+):
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
+    ref = replace(identify("a", folder), is_just_hashed=True)
+    with open(folder / "adapter_config.json", "a") as config:
+        config.write("\n")
+    with Driver(tiny_llama, device="cpu") as driver:
+        adapter = driver.engine._runner.read(ref).result()
+    assert adapter.ref == ref
+    with pytest.raises(FilesGoneError, match="have changed"):
+        make_reader(tiny_llama).read(adapter.ref)
 
 
 def test_reads_begin_in_order_as_their_files_fit():

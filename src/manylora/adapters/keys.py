@@ -97,9 +97,10 @@ class SiteFinder:
 
     def inner(self, path: str) -> str:
         parts = path.split(".")
-        return ".".join(
-            parts[next((i for i, part in enumerate(parts) if part not in self._outer), 0) :]
-        )
+        for index, part in enumerate(parts):
+            if part not in self._outer:
+                return ".".join(parts[index:])
+        return path
 
     def find(self, path: str) -> str | None:
         if path in self._base.sites:

@@ -130,8 +130,11 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
-def keep_step_memory() -> None:
-    """Stop glibc from giving a layer's activations back, only to fault them in for the next."""
+def keep_freed_memory() -> None:
+    """Stop glibc from giving large buffers back, only to fault them in again at the next use.
+
+    That is most of the time for a layer's activations on a CPU, and for parsing a large body.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

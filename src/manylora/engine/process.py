@@ -19,7 +19,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from manylora.concurrency.processes import keep_step_memory, paused_collector, portable
+from manylora.concurrency.processes import keep_freed_memory, paused_collector, portable
 from manylora.config.engine import EngineConfig
 from manylora.engine import messages
 from manylora.protocol import Event, Shutdown
@@ -45,7 +45,7 @@ def host(
         # Threads that read adapters would otherwise each spin on every core.
         torch.set_num_threads(1)
     else:
-        keep_step_memory()
+        keep_freed_memory()
     on_ready(engine)
     engine.run()
 

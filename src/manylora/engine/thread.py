@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from manylora.concurrency.processes import keep_step_memory, paused_collector
+from manylora.concurrency.processes import keep_freed_memory, paused_collector
 from manylora.config.engine import EngineConfig
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
@@ -62,7 +62,7 @@ class ThreadChannel:
 
     def _serve(self, engine: Any) -> None:
         if engine.info.device == "cpu":
-            keep_step_memory()
+            keep_freed_memory()
         self._send = engine.send
         self._ready.set_result(engine.info)
         if self._closed:  # while the engine was starting

@@ -10,7 +10,8 @@ import contextlib
 import dataclasses
 import math
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -45,6 +46,7 @@ class Deferred(NamedTuple):
     make: Callable[[], Tensor]
 
 
+_ALONE = contextlib.nullcontext()
 ENTRY = len(Field)
 Entry = Mapping[Field, Tensor | Deferred | int]
 _OWN_DTYPE = {Field.SCALE: torch.float32, Field.BIAS: torch.float32, Field.INDEX: torch.int32}
@@ -121,24 +123,48 @@ class Run(NamedTuple):
     """Each with its first byte, and the dtype that it is given."""
 
     @torch.inference_mode()
-    def write(self, memory: memoryview) -> None:
-        """Fill the start of `memory`, padding included."""
+    def write(self, memory: memoryview, turn: AbstractContextManager[Any] = _ALONE) -> None:
+        """Fill the start of `memory`, padding included.
+
+        Each small call of PyTorch hands the GIL to another thread, which made six threads slower
+        than one. So threads that write side by side make those calls in their `turn`.
+        """
+        sources = [
+            source.make() if isinstance(source, Deferred) else source
+            for _, source, _ in self.tensors
+        ]
+        conversions = []
+        copies = []
+        with turn:
+            for source, target in zip(sources, self._targets(memory), strict=True):
+                if not source.is_contiguous() and source.dtype != target.dtype:
+                    # Converting while transposing takes twice as long as one after the other.
+                    converted = torch.empty_like(source, dtype=target.dtype)
+                    conversions.append((converted, source))
+                    source = converted
+                # PyTorch's special path for transposing a matrix is three times slower than this.
+                copies.append((target[None], source[None]))
+        _copy_all(conversions)
+        _copy_all(copies)
+
+    def _targets(self, memory: memoryview) -> Iterator[Tensor]:
+        """Yield each tensor's place in `memory`, and clear the padding after it."""
         ends = [start for start, _, _ in self.tensors[1:]] + [self.stop]
         for (start, source, dtype), end in zip(self.tensors, ends, strict=True):
             own = memory[start - self.start : end - self.start]
             size = math.prod(source.shape) * dtype.itemsize
             own[size:] = bytes(len(own) - size)
             if size:
-                tensor = source.make() if isinstance(source, Deferred) else source
-                _copy(tensor, torch.frombuffer(own[:size], dtype=dtype).view(source.shape))
+                yield torch.frombuffer(own[:size], dtype=dtype).view(source.shape)
+            else:
+                yield torch.empty(source.shape, dtype=dtype)
 
 
-def _copy(source: Tensor, target: Tensor) -> None:
-    if source.is_contiguous():
-        target.copy_(source)
-    else:
-        # PyTorch's special path for transposing a matrix is three times slower at these shapes.
-        target[None].copy_(source.to(target.dtype)[None])
+def _copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy the second of each pair into the first, in one call."""
+    if pairs:
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
 class Packing:

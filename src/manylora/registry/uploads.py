@@ -71,7 +71,8 @@ async def receiving(
         synced = start(files.sync, ref.digest, folder)
         cleanup.push_async_callback(_wait_out, synced)
         yield Received(
-            ref=replace(ref, path=str(folder)),
+            # A remote store's folder may be an older copy, from the cache.
+            ref=replace(ref, path=str(folder), is_just_hashed=not files.is_remote),
             small_files=small_files,
             version=VersionRecord(ref.digest, UPLOAD, stored=True, size=size),
             synced=synced,

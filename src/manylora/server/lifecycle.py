@@ -14,6 +14,7 @@ import uvloop
 
 from manylora.api.async_llm import AsyncLLM
 from manylora.catalog.modules import Modules
+from manylora.concurrency.processes import keep_freed_memory
 from manylora.config.args import AsyncEngineArgs, EngineArgs
 from manylora.engine.channel import ChannelFactory
 from manylora.errors import EngineDeadError
@@ -70,6 +71,7 @@ def run(
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _MIDDLE_COLLECTIONS)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    keep_freed_memory()
     service = Service(engine=engine, metrics=metrics, **options)
     try:
         uvloop.run(serve(service, listener, modules, registry))

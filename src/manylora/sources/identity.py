@@ -116,14 +116,15 @@ def reading(
             ),
             [ErrorText(Detail(str(error)))],
         ) from error
+    to_hash = {} if ref.is_just_hashed else files
     with ThreadPoolExecutor(1, "adapter-hash") as hasher:
         hashes = hasher.submit(
-            lambda: {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+            lambda: {path: hashlib.sha256(data).hexdigest() for path, data in to_hash.items()}
         )
         try:
             yield files, hashes
         finally:
-            if ref.digest and digest_of(hashes.result()) != ref.digest:
+            if ref.digest and to_hash and digest_of(hashes.result()) != ref.digest:
                 raise FilesGoneError(
                     ErrorText(
                         "The files of adapter ",

@@ -277,6 +277,8 @@ class ReplicaPool:
             await asyncio.sleep(0.1)  # for `_supervise` to dismiss them
 
     async def _load(self, ref: AdapterRef) -> Adapter:
+        ref = replace(ref, is_just_hashed=False)  # replicas may get copies, now or much later
+
         async def load(replica: Member) -> Adapter:
             return await replica.call(LoadAdapter, await replica.stage(ref))
 

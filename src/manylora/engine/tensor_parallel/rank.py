@@ -17,7 +17,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from manylora.concurrency.processes import keep_step_memory, portable
+from manylora.concurrency.processes import keep_freed_memory, portable
 from manylora.protocol import Adapter, AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
 
@@ -109,7 +109,7 @@ class _Follower:
         group = ProcessGroup(config, setup.rank, setup.meeting_place)
         runner = Runner(group.config, group.ranks, lambda _: None)
         if runner.device.type == "cpu":
-            keep_step_memory()
+            keep_freed_memory()
         group.wait_for_all()
         while True:
             message = self._connection.recv()

@@ -169,6 +169,7 @@ class Arena:
 
     def _accept(self, ref: AdapterRef, packed: PackedAdapter) -> Adapter:
         """Remember where the adapter was loaded from, and describe it under that name."""
+        ref = replace(ref, is_just_hashed=False)
         origins = self._origins.setdefault(ref.digest, {})
         origins[ref] = None
         if len(origins) > _MAX_ORIGINS:

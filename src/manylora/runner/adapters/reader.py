@@ -37,7 +37,7 @@ class PackedAdapter(NamedTuple):
     buffer: Tensor
     layout: Layout
     hashes: Mapping[str, str]
-    """The hashes of its files, by relative path. A mix has none."""
+    """The hashes of its files, by relative path. A mix has none, nor has what was just hashed."""
 
 
 class Reader:
@@ -115,7 +115,7 @@ class Reader:
             adapter, packing, layout = self._pack(ref, weights)
             buffer = write(packing)
             hashes = hashing.result()
-            adapter = replace(adapter, ref=replace(ref, digest=digest_of(hashes)))
+            adapter = replace(adapter, ref=replace(ref, digest=ref.digest or digest_of(hashes)))
             return PackedAdapter(adapter, buffer, layout, hashes)
 
     def _pack(self, ref: AdapterRef, weights: AdapterWeights) -> tuple[Adapter, Packing, Layout]:

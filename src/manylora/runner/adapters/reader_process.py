@@ -310,6 +310,7 @@ def _receive(
 def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) -> Tensor:
     """Pack each run of bytes straight into a lane, the lanes in turn. Nothing is kept."""
     connection.send([(run.start, run.stop) for run in packing.runs])
+    turn = threading.Lock()
 
     def send(lane: int) -> None:
         runs = packing.runs[lane :: len(lanes)]
@@ -317,7 +318,7 @@ def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) 
         scratch = memoryview(blank_memory(max(longest, 1)))
         with lanes[lane]:
             for run in runs:
-                run.write(scratch)
+                run.write(scratch, turn)
                 lanes[lane].sendall(scratch[: run.stop - run.start])
 
     side_by_side(send, len(lanes))

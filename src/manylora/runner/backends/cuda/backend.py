@@ -160,11 +160,11 @@ class GpuBackend:
     ) -> None:
         self._steps = Steps(model, rows, arena, limits)
         self._warm_up(limits, self._launch_every_kernel)
-        # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
+        # PyTorch and cuBLAS load a kernel at its first use, and wait for the whole device to do so.
         if limits.readout is Readout.LAST_TOKEN:
             hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
             for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
-                model.lm_head.mixed(hidden.repeat(count, 1), [])
+                model.lm_head.mixed(select_rows(hidden, np.zeros(count, np.int64)), [])
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits, example_images)
         self._steps.workspace.progress.follow(self._steps.linears)
