@@ -59,6 +59,13 @@ def test_updates_go_live_by_path_and_by_upload(probe):
 
 
 @pytest.mark.slow
+def test_dora_loads_are_timed_beside_plain_ones(probe):
+    _, plain, dora, *_ = probe("dora-load tiny")
+    assert (plain["adapter"], dora["adapter"]) == ("r16-0", "r16-1-dora")
+    assert dora["load_seconds"] > 0
+
+
+@pytest.mark.slow
 def test_a_server_starts_on_a_registry_of_many_names(probe):
     few, many = probe("registry --names 500 --starts 1")
     assert (few["names"], many["names"]) == (100, 500) and many["lookup_microseconds"] > 0

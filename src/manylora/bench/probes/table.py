@@ -5,6 +5,7 @@ imports the engine only when it runs, so that the command starts at once.
 """
 
 from manylora.bench.probes import (
+    dora_load,
     expert_load,
     frontend,
     noisy_neighbour,
@@ -26,4 +27,5 @@ PROBES = {
     "stream-gaps": stream_gaps,
     "small-card": small_card,
     "expert-load": expert_load,
+    "dora-load": dora_load,
 }
