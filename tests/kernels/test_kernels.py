@@ -173,7 +173,7 @@ def floats(*tensors):
 def test_linear(bench, counts, extras, request):
     if not ON_GPU:
         request.getfixturevalue("low_threshold")
-    inputs, widths = (4096, (1024, 528, 256)) if ON_GPU else (280, (40, 24, 20))
+    inputs, widths = (4096, (1024, 528, 256 + 4 * extras)) if ON_GPU else (280, (40, 24, 20))
 
     def adapter(*ranks):
         entries = {site: {} for site in (1, 2, 3)}

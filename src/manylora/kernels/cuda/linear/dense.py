@@ -27,7 +27,9 @@ def plan(
     x: Tensor, weight: Tensor, bias: Tensor | None, device_info: DeviceInfo
 ) -> MatmulPlan | None:
     """The product x W^T + bias, or None where cuBLAS should do it."""
-    if not device_info.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2:
+    if not device_info.overlaps or x.itemsize != 2:
+        return None
+    if len(x) > _MOST_TOKENS and len(weight) % 8 == 0:  # at other widths, cuBLAS is thrice as slow
         return None
     if x.shape[1] % 8:  # a tensor descriptor needs rows that are aligned to 16 bytes
         return None

@@ -180,9 +180,14 @@ class LinearLauncher:
     def _base_product(
         self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
     ) -> Tensor:
-        if x_fp8 and isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(x_fp8, weights.bias, self._launch)
-        return weights.weight.matmul(x, weights.bias, self._launch)
+        weight = weights.weight
+        if x_fp8 and isinstance(weight, Fp8):
+            return weight.multiply(x_fp8, weights.bias, self._launch)
+        if isinstance(weight, Dense):
+            plan = dense.plan(x, weight.tensor, weights.bias, self._workspace.device_info)
+            if plan:
+                return plan.product(self._launch).settled()
+        return weight.matmul(x, weights.bias, self._launch)
 
 
 @dataclass
