@@ -80,6 +80,16 @@ def test_limits(subjects, name, prefill_ms, step_ms):
     assert (1000 * prefill, 1000 * steps / 127) == pytest.approx((prefill_ms, step_ms), rel=0.02)
 
 
+def test_fp8_halves_the_layers_bytes_and_arithmetic_but_not_the_heads(subjects):
+    plain = subjects["llama-3.1-8b"]
+    batch = replace(WORKLOADS["solo"].batch, adapters=())
+    before = least_seconds(plain, batch, RATES)
+    after = least_seconds(replace(plain, is_fp8=True), batch, RATES)
+    layers = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    saved = 512 * layers / RATES.matrix_flops, 127 * layers / RATES.read_bytes_per_second
+    assert (before[0] - after[0], before[1] - after[1]) == pytest.approx(saved)
+
+
 def test_an_encoder_attends_both_ways_and_has_no_steps(subjects):
     batch = replace(WORKLOADS["rerank"].batch, lengths=(512,) * 1000, adapters=())
     flops = 1000 * 12 * (512 * 2 * 12 * 768**2 + 4 * 512**2 * 768)

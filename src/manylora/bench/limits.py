@@ -59,6 +59,15 @@ def _used(subject: Subject, tokens: int, adapters: Iterable[tuple[int, int]]) ->
     return subject.layer_parameters + routed.parameters * routed.touched(tokens) + sum(own)
 
 
+def _operations_per_token(subject: Subject, rank: int) -> float:
+    """In the layers' products. One in FP8 counts as half."""
+    base = _used(subject, 1, [])
+    adapter = _used(subject, 1, [(rank, 1)]) - base
+    if subject.is_fp8:
+        base /= 2
+    return 2 * (base + adapter)
+
+
 def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[AdapterId]) -> float:
     """What a step reads that has so many tokens of each request."""
     tokens: Counter[AdapterId] = Counter()
@@ -66,7 +75,7 @@ def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[Ad
         tokens[adapter] += count
     used = _used(subject, sum(counts), [(adapter.rank, count) for adapter, count in tokens.items()])
     base = _used(subject, sum(counts), [])
-    base_bytes = (base + subject.head_parameters) * subject.weight_itemsize
+    base_bytes = base * subject.layer_itemsize + subject.head_parameters * subject.weight_itemsize
     return base_bytes + (used - base) * subject.itemsize
 
 
@@ -80,7 +89,7 @@ def least_seconds(subject: Subject, batch: RequestBatch, rates: Rates) -> tuple[
         lengths = batch.lengths[first : first + MAX_RUNNING]
         adapters = batch.adapters[first : first + MAX_RUNNING]
         ranks = [adapter.rank for adapter in adapters] or [0] * len(lengths)
-        per_token = [2 * _used(subject, 1, [(rank, 1)]) for rank in ranks]
+        per_token = [_operations_per_token(subject, rank) for rank in ranks]
         head = 2 * subject.head_parameters * len(lengths)
         prompts = _weight_bytes(subject, lengths, adapters)
         weights = _weight_bytes(subject, [1] * len(lengths), adapters)

@@ -113,9 +113,8 @@ class Session:
     @property
     def device_bytes(self) -> int:
         subject = self.subject
-        weights = (
-            subject.layer_parameters + subject.routed.parameters + 2 * subject.head_parameters
-        ) * subject.itemsize
+        layers = (subject.layer_parameters + subject.routed.parameters) * subject.layer_itemsize
+        weights = layers + 2 * subject.head_parameters * subject.itemsize
         return weights + self.cache_bytes + self.adapter_bytes + _WORKING_BYTES
 
 

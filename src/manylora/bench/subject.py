@@ -100,12 +100,18 @@ _GLM_FLASH = _shape("glm4_moe_lite", 2048, 10240, 47, 20, 154880) | {
     "rope_theta": 1e6,
     "torch_dtype": "bfloat16",
 }
+_FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 # No config of Qwen4-35B-A3B was seen. These are Qwen3.5-35B-A3B's sizes, with the streams and the
 # indexer of Qwen3.8-Flash-Next.
 _QWEN4 = _shape("qwen4_moe_text", 2048, 0, 40, 16, 248320) | _experts(256, 8, 512)
 _QWEN4 |= {
     "architectures": ["Qwen4MoeForCausalLM"],
     "indexer_head_dim": 128,
+    "quantization_config": _FP8_BLOCKS,
     "partial_rotary_factor": 0.25,
     "torch_dtype": "bfloat16",
 }
@@ -148,7 +154,7 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             _QWEN3_5_9B, depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16
         ),
         "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
-        "qwen4-35b-a3b": _QWEN4,
+        "qwen4-35b-a3b-fp8": _QWEN4,
         "nemotron-3-nano": _NEMOTRON,
         "glm-4.7-flash": _GLM_FLASH,
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
@@ -196,6 +202,8 @@ class Subject:
     dtype: str
     weight_itemsize: int
     """A CPU keeps a 16-bit base in 16 bits, whatever the dtype."""
+    is_fp8: bool = False
+    """The layers' matrices take a byte for each value, and a GPU multiplies them twice as fast."""
     task: str
     max_length: int
     vocab_size: int
@@ -217,6 +225,10 @@ class Subject:
     @property
     def itemsize(self) -> int:
         return _STORED_DTYPES[self.dtype][1]
+
+    @property
+    def layer_itemsize(self) -> int:
+        return 1 if self.is_fp8 else self.weight_itemsize
 
     @cached_property
     def _sides(self) -> int:
@@ -327,6 +339,7 @@ def open_subject(
     weight_itemsize = _STORED_DTYPES[dtype][1]
     if device == "cpu" and model_spec.config.dtype in (torch.bfloat16, torch.float16):
         weight_itemsize = 2
+    stored_form = getattr(model_spec.config, "quantization_config", None) or {}
     fingerprint = hashlib.sha256(
         repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()
     ).hexdigest()[:12]
@@ -337,6 +350,7 @@ def open_subject(
         device=device,
         dtype=dtype,
         weight_itemsize=weight_itemsize,
+        is_fp8=stored_form.get("quant_method") == "fp8" and device != "cpu",
         task=task,
         max_length=model_spec.max_model_len,
         vocab_size=config.vocab_size,

@@ -192,7 +192,7 @@ async def _measure(url: str, args: argparse.Namespace, recorder: Recorder) -> No
     step = distribution(quiet.step_ms or [step_alone])
     health = distribution(quiet.health_ms)
     by_steps = dict(sorted(Counter(steps).items()))
-    aim = 2 * idle["p99"] + step["p99"]
+    aim = 2 * idle["p99"] + step_alone
     verdict = "met" if ttft["p99"] <= aim else "missed"
     recorder.add(
         {
@@ -208,7 +208,7 @@ async def _measure(url: str, args: argparse.Namespace, recorder: Recorder) -> No
         f"Those requests by the steps that they took: {by_steps}",
         f"A full step: {step_alone:.0f} ms for one prompt alone; in the noise, "
         f"{distribution_text(step)}",
-        f"Twice the idle p99 and the p99 of a step in the noise: {aim:.0f} ms, {verdict}",
+        f"Twice the idle p99 and a full step: {aim:.0f} ms, {verdict}",
         f"/health meanwhile: {distribution_text(health)}",
     )
 

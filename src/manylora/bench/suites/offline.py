@@ -85,12 +85,8 @@ RANK_WORKLOADS = (
     Workload("small-shared", "as shared, on a small model", "qwen3-0.6b", _SHARED),
 )
 """What an adapter costs away from rank 16. They run only when named."""
-MOE_MIXED = Workload(
-    "moe-mixed",
-    "64 requests, 8 adapters on every expert",
-    _MOE,
-    _requests(_adapters(16, 8) * 8, 512, 128),
-)
+_ON_EXPERTS = _long(_adapters(16, 8) * 8)
+MOE_MIXED = Workload("moe-mixed", "64 requests, 8 adapters on every expert", _MOE, _ON_EXPERTS)
 _PICTURE = (1024, 768)
 _PICTURES = _requests(_adapters(16, 32) * 2, 800, 128)
 LARGE_WORKLOADS = (
@@ -114,9 +110,9 @@ LARGE_WORKLOADS = (
     Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
     Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, _SOLO),
     MOE_MIXED,
-    Workload(
-        "glm-mixed", "as moe-mixed, with latent attention", "glm-4.7-flash", MOE_MIXED.conversations
-    ),
+    Workload("glm-mixed", "as moe-mixed, with latent attention", "glm-4.7-flash", _ON_EXPERTS),
+    Workload("nemotron-mixed", "as moe-mixed, with Mamba-2", "nemotron-3-nano", _ON_EXPERTS),
+    Workload("qwen4-mixed", "as moe-mixed, with four streams", "qwen4-35b-a3b-fp8", _ON_EXPERTS),
 )
 """Other families' shapes. Some need most of a large card, so they run only when named."""
 CPU_WORKLOADS = (
