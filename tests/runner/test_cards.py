@@ -190,6 +190,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
     [
         (LLAMA, {}),
         (MODELS["hybrid-blocks"][0], {}),
+        (MODELS["hybrid-blocks"][0] | {"hidden_size": 2048}, {"quantization": "fp8"}),
         *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert", "qwen4", "nemotron"]),
         *map(MODELS.get, ["latent", "latent-fp8", "lfm3"]),
     ],

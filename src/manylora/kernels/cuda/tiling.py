@@ -17,8 +17,10 @@ from torch import Tensor
 from manylora.kernels.interface import Launch, LinearOutput
 
 _MOST_SPLITS = 8
-SIZES = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384, 512)
-"""Sizes of steps that between them have every tiling, split and alignment of partials."""
+_ALIGNMENT = tl.constexpr(16)
+"""Partials start at multiples of this, since Triton compiles anew for each alignment of each."""
+SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512)
+"""Sizes of steps that between them have every tiling and split."""
 STEP = 128
 """The inputs that one turn of a product's loop reads, unless its tiling says otherwise."""
 
@@ -105,7 +107,10 @@ class MatmulPlan(NamedTuple):
     def new_partials(self, extra: int = 0) -> Tensor:
         """A partial for each split, and `extra` more for the caller to write."""
         _, splits = self.grid
-        return self.x.new_empty(splits + extra, len(self.x), self.outputs, dtype=self.dtype)
+        tokens = len(self.x)
+        size = triton.cdiv(tokens * self.outputs, _ALIGNMENT.value) * _ALIGNMENT.value
+        shape = splits + extra, tokens, self.outputs
+        return self.x.new_empty_strided(shape, (size, self.outputs, 1), dtype=self.dtype)
 
     def run(self, partials: Tensor, launch: Launch) -> None:
         tokens, inputs = self.x.shape
@@ -152,5 +157,6 @@ def finish(partials, total, bias, m, n, tokens, outputs):
     split = tl.program_id(1)
     if bias is not None:
         total += tl.load(bias + n, (n < outputs) & (split == 0), 0.0)[:, None]
-    rows = partials + (split * tokens + m).to(tl.int64) * outputs
+    size = tl.cdiv(tokens.to(tl.int64) * outputs, _ALIGNMENT) * _ALIGNMENT
+    rows = partials + split * size + m.to(tl.int64) * outputs
     tl.store(rows[None, :] + n[:, None], total, (m < tokens)[None, :] & (n < outputs)[:, None])
