@@ -13,12 +13,14 @@ from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.formats.rounding import to_fp8, to_groups
 from manylora.kernels.interface import launch
+from tests.support.marks import WITHOUT_GPU
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CARD = read_device_info(DEVICE)
 OUTPUTS, INPUTS = (1040, 2112) if ON_GPU else (24, 416)
-TOKENS = (1, 8, 9, 16, 17, 50, 100, 256, 700) if ON_GPU else (3,)
+TOKENS = (1, 8, 9, 16, 17, 50, 100, 256, 400, 700) if ON_GPU else (3,)
+SOME_TOKENS = (1, 100, 700) if ON_GPU else TOKENS
 ERROR = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 """Relative to a row's norm: a few roundings of the type."""
 HALF = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
@@ -71,10 +73,18 @@ def test_packed(kind, size, dtype):
         weight,
         codes,
         dtype,
-        TOKENS
-        if (kind, size) in (("int4", 128), ("nf4", 64), ("e2m1", 16))
-        else (TOKENS[0], TOKENS[-1]),
+        TOKENS if (kind, size) in (("int4", 128), ("nf4", 64), ("e2m1", 16)) else SOME_TOKENS,
     )
+
+
+@pytest.mark.parametrize(("kind", "size"), [("int4", 128), ("e2m1", 16), ("e4m3", 128)])
+@pytest.mark.parametrize("rows", [16, 32])
+@WITHOUT_GPU
+def test_hoppers_whole_chunks_through_pointers_and_a_descriptor(kind, size, rows):
+    codes = random_codes(kind, size)
+    weight = packed.pack(codes, torch.float32, CARD)
+    tiles = weight.tilings[0]._replace(rows=rows)
+    check(replace(weight, tilings=[tiles], has_warpgroups=True), codes, torch.float32, [35])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF[0]])
@@ -88,7 +98,7 @@ def test_groups_in_any_order_and_cut_anywhere(kind, dtype):
     assert torch.equal(cut.values(), codes.values()[:, index] * (index >= 0).to(DEVICE))
     weight = packed.pack(cut, dtype, CARD)
     assert weight.order is not None
-    check(weight, cut, dtype, (TOKENS[0], TOKENS[-1]))
+    check(weight, cut, dtype, SOME_TOKENS)
 
 
 def test_groups_too_small_for_a_tile_are_not_packed():

@@ -13,6 +13,8 @@ each of its integers holds two scales: in the model's dtype for 4-bit floats, an
 float32.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -22,6 +24,7 @@ from manylora.kernels.formats import TABLES
 
 CHUNK = tl.constexpr(128)
 TILE = tl.constexpr(32)
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 def _both_halves(value: float, dtype: torch.dtype) -> str:
@@ -37,6 +40,27 @@ def _lanes_value(kind: str, dtype: torch.dtype) -> list[str]:
     return [*lines, "and.b32 a, a, 1", "shl.b32 a, a, 4", "shr.u32 own, own, a"]
 
 
+def _shift_left(target: str, bits: int) -> str:
+    if bits < 0:
+        return f"shr.u32 {target}, $1, {-bits}"
+    return f"shl.b32 {target}, $1, {bits}"
+
+
+def _e2m1_value(dtype: torch.dtype, tile: int, fma: str) -> list[str]:
+    """PTX that moves each code's bits to their places in a float, and mends the exponent's bias."""
+    info = torch.finfo(dtype)
+    last_bit = round(-math.log2(info.eps)) - 1
+    return [
+        _shift_left("a", last_bit - 4 * tile),
+        f"and.b32 a, a, {0x70007 << last_bit:#x}",
+        _shift_left("b", 12 - 4 * tile),
+        "lop3.b32 a, b, 0x80008000, a, 0xea",
+        f"mov.b32 own, {_both_halves(1 / info.smallest_normal, dtype)}",
+        "mov.b32 b, 0x80008000",
+        f"{fma} a, a, own, b",
+    ]
+
+
 def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
     """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a
     tile ($0).
@@ -50,6 +74,8 @@ def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
             f"mov.b32 b, {_both_halves(1, dtype)}",
             f"{fma} a, a, b, $3",
         ]
+    elif kind == "e2m1":
+        lines = _e2m1_value(dtype, tile, fma)
     else:  # each lane of the warp holds the value of one code, and the others fetch it from there
         lines = _lanes_value(kind, dtype)
         for half, shift in ("a", 4 * tile), ("b", 16 + 4 * tile):
@@ -166,6 +192,27 @@ def load_chunk(
 
 
 @triton.jit
+def _side_by_side(left, right):
+    """This moves nothing: it only renames registers."""
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def load_chunk_whole(
+    words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr
+):
+    """The weights of a chunk, for the rows n."""
+    a, b, c, d = load_chunk(words, scales, n, chunk, outputs, DTYPE, KIND, GROUP, 0)
+    if GROUP < TILE:
+        rest = load_chunk(words, scales, n, chunk, outputs, DTYPE, KIND, GROUP, 1)
+        a = _side_by_side(a, rest[0])
+        b = _side_by_side(b, rest[1])
+        c = _side_by_side(c, rest[2])
+        d = _side_by_side(d, rest[3])
+    return _side_by_side(_side_by_side(a, b), _side_by_side(c, d))
+
+
+@triton.jit
 def multiply(
     rows,
     real,
@@ -195,4 +242,37 @@ def multiply(
                 k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[:, None]
                 x = tl.load(rows[None, :] + k, real[None, :] & (k < inputs), 0.0)
                 total = tl.dot(tiles[index], x, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def multiply_whole_chunks(
+    x, row, real, words, scales, n, first, stop, inputs, outputs,
+    DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """As `multiply`, with one product for each chunk, which suits Hopper's warpgroups.
+
+    x is a tensor descriptor whose tile starts at `row`. If `row` is None, it points at the rows.
+    """
+    total = tl.zeros((n.shape[0], real.shape[0]), tl.float32)
+    tl.assume(first < stop)  # a path around the loop makes ptxas wait for every instruction
+    for chunk in tl.range(first, stop, num_stages=STAGES):
+        weights = load_chunk_whole(words, scales, n, chunk, outputs, DTYPE, KIND, GROUP)
+        if row is None:
+            k = chunk * CHUNK + tl.arange(0, CHUNK)[:, None]
+            xs = tl.load(x[None, :] + k, real[None, :] & (k < inputs), 0.0)
+        else:
+            xs = x.load([row, chunk * CHUNK]).T
+        total = _finished(tl.dot(weights, xs, total, input_precision="ieee"))
+    return total
+
+
+@triton.jit
+def _finished(total):
+    """Makes the loop wait for its product.
+
+    Triton 3.6 would otherwise expand the next chunk into registers that the product still reads.
+    """
+    if _COMPILED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     return total

@@ -11,24 +11,43 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import overlap, tiling
-from manylora.kernels.cuda.quantized.dequantize import CHUNK, TILE, load_chunk, multiply, part_width
+from manylora.kernels.cuda.quantized.dequantize import (
+    CHUNK,
+    TILE,
+    load_chunk,
+    multiply,
+    multiply_whole_chunks,
+    part_width,
+)
 from manylora.kernels.cuda.tiling import MatmulPlan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import DeviceInfo
 from manylora.kernels.formats import TABLES, Kind, QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (
-    # Two warps avoid Hopper's warpgroup products, each of which is waited for.
     Tiling(8, 64, 2, 4, 4, 512),
     Tiling(16, 64, 2, 4, 4, 512),
     Tiling(32, 128, 4, 3, 4, 512),
     Tiling(64, 128, 8, 3, 2, 512),
 )
+_HOPPER_TILINGS = (
+    # Two or more programs fit on a multiprocessor, so that one expands while another multiplies.
+    Tiling(8, 64, 2, 4, 4, 512),
+    Tiling(16, 128, 4, 4, 4, 512),
+    Tiling(32, 128, 4, 4, 4, 512),
+    Tiling(64, 128, 4, 3, 3, 512),
+    Tiling(128, 64, 4, 3, 2, 512),
+)
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)
 _MOST_TOKENS = 256
+_MOST_TOKENS_ON_HOPPER = 512
 """In a larger step it is faster to expand the matrix first."""
+_WARPGROUP = 4
+_FEWEST_DESCRIBED_ROWS = 32
+"""A smaller tile of x loads faster through pointers than through a tensor descriptor."""
 _EXPANDED_ROWS = 32
 _GROUP_SIZES = (128, 64, 32, 16)
 _HALF_TILE = TILE.value // 2
@@ -49,10 +68,15 @@ class PackedWeight:
     """The input of each column, if sorting and padding the groups has moved any."""
     processors: int
     tilings: Sequence[Tiling]
+    has_warpgroups: bool
+    """Whether four warps multiply as one, as on Hopper in 16 bits."""
 
     @property
     def chunks(self) -> int:
         return len(self.scales) * max(self.group, TILE.value) // CHUNK.value
+
+    def takes_whole_chunks(self, tiles: Tiling) -> bool:
+        return self.has_warpgroups and tiles.warps >= _WARPGROUP
 
     def gather(self, x: Tensor) -> Tensor:
         """x with its columns in the order in which the kernels read them."""
@@ -67,18 +91,23 @@ class PackedWeight:
         return F.linear(self.gather(x), self._expand(launch), bias)
 
     def plan(self, x: Tensor, bias: Tensor | None) -> MatmulPlan | None:
-        if len(x) > _MOST_TOKENS:
+        if len(x) > (_MOST_TOKENS_ON_HOPPER if self.has_warpgroups else _MOST_TOKENS):
             return None
         x = self.gather(x)
+        tiles = tiling.choose(self.tilings, len(x))
+        is_whole = self.takes_whole_chunks(tiles)
+        is_aligned = x.shape[1] % 8 == 0 and x.data_ptr() % 16 == 0
+        is_described = is_whole and is_aligned and tiles.rows >= _FEWEST_DESCRIBED_ROWS
         arguments = {
-            "x": x,
+            "x": TensorDescriptor.from_tensor(x, [tiles.rows, CHUNK.value]) if is_described else x,
             "words": self.words,
             "scales": self.scales,
             "bias": bias,
             "KIND": self.kind,
             "GROUP": self.group,
+            "WHOLE": is_whole,
+            "DESCRIBED": is_described,
         }
-        tiles = tiling.choose(self.tilings, len(x))
         return MatmulPlan(
             packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors
         )
@@ -128,6 +157,12 @@ def pack(
     if not stays_in_place:
         stored_order = torch.from_numpy(order).clamp(min=0).to(matrix.codes.device, torch.int32)
     group = _group_size(matrix.groups)
+    has_warpgroups = device_info.capability == 90 and dtype.itemsize == 2
+    tilings: Sequence[Tiling] = _TILINGS
+    if has_warpgroups:
+        tilings = _HOPPER_TILINGS
+    elif dtype == torch.float32:
+        tilings = _FLOAT32_TILINGS
     return PackedWeight(
         shape=shape,
         dtype=dtype,
@@ -137,7 +172,8 @@ def pack(
         scales=_scales(matrix, group, dtype).T.contiguous(),
         order=stored_order,
         processors=device_info.processors,
-        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
+        tilings=tilings,
+        has_warpgroups=has_warpgroups,
     )
 
 
@@ -190,28 +226,25 @@ def _order(groups: np.ndarray) -> np.ndarray:
 @triton.jit(do_not_specialize=["tokens"])
 def packed_product(
     partials, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr, WHOLE: tl.constexpr, DESCRIBED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """x is a tensor descriptor if DESCRIBED."""
     tl.static_assert(STEP == CHUNK)
     row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
     m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
-    rows = x + m * inputs
     overlap.follow()
-    total = multiply(
-        rows,
-        m < tokens,
-        words,
-        scales,
-        n % outputs,
-        first,
-        stop,
-        inputs,
-        outputs,
-        KIND,
-        GROUP,
-        STAGES,
-    )
+    if WHOLE:
+        source = x if DESCRIBED else x + m * inputs
+        total = multiply_whole_chunks(
+            source, row if DESCRIBED else None, m < tokens, words, scales, n % outputs, first, stop,
+            inputs, outputs, partials.dtype.element_ty, KIND, GROUP, STAGES,
+        )  # fmt: skip
+    else:
+        total = multiply(
+            x + m * inputs, m < tokens, words, scales, n % outputs, first, stop,
+            inputs, outputs, KIND, GROUP, STAGES,
+        )  # fmt: skip
     finish(partials, total, bias, m, n, tokens, outputs)
 
 
