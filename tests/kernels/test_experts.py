@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from manylora.kernels.cuda import experts
-from manylora.kernels.cuda.quantized import packed
+from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense, Unrounded, e2m1_blocks
+from manylora.kernels.formats.rounding import to_fp8, to_groups
 from manylora.kernels.interface import (
     ExpertWeights,
     LinearOutput,
@@ -22,7 +23,10 @@ from manylora.kernels.interface import (
 from manylora.kernels.table import Field
 from tests.kernels.test_kernels import ON_GPU, Bench, bench, floats  # noqa: F401
 
-COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 96, 32)
+COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 160, 32)
+
+FP8_ERROR = 0.05 if ON_GPU else 0.5
+"""Of a row in FP8. The interpreter halves a value that rounds up to a power of two."""
 
 
 def make_weights(bench, **changes):
@@ -64,6 +68,10 @@ def make_adapter(bench, ranks, parts=(0, 1, 2), shared=False, down=2):
         sizes = {Field.RANK: int(ranks.max()), Field.COUNT: rows[0], Field.SIZE: rows[1]}
         entries[1 + part] = {Field.A: a, Field.B: b, Field.INDEX: slices, **sizes}
     return entries
+
+
+def row_errors(ours, reference):
+    return (ours - reference).norm(dim=1) / reference.norm(dim=1)
 
 
 CASES = {
@@ -156,7 +164,7 @@ def test_ungated_experts_beside_a_plain_shared_one(bench, counts, tiling, monkey
     bench.check(kernels.experts(x, routing, ours, SharedExpert(LinearOutput(shared))), reference)
 
 
-@pytest.mark.parametrize(("tokens", "tiling"), [(5, 1), *[(700, 3)] * ON_GPU])
+@pytest.mark.parametrize(("tokens", "tiling"), [(5, 1), *[(200, 2), (700, 3)] * ON_GPU])
 def test_packed_experts(bench, tokens, tiling, monkeypatch):
     if not bench.triton:
         pytest.skip("a CPU expands quantized weights")
@@ -190,6 +198,64 @@ def test_packed_experts(bench, tokens, tiling, monkeypatch):
     monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
     out = kernels.experts(x, Routing(routing.experts.int(), routing.shares), ours, None)
     bench.check(out, naive.experts(x.float(), routing, theirs, None))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tiling", "in_blocks"),
+    [(1, 0, True), (4, 1, False), (9, 3, True), *[(150, 2, True), (1500, 3, False)] * ON_GPU],
+)
+def test_fp8_experts(bench, tokens, tiling, in_blocks, monkeypatch):
+    """Each product's input is rounded row by row, and LoRA reads it unrounded."""
+    card = read_device_info(torch.device(bench.device))
+    if not bench.triton or (ON_GPU and not card.has_fp8):
+        pytest.skip("needs the FP8 type")
+    if not ON_GPU:
+        bench.dtype = torch.float16
+        card = card._replace(capability=90)
+        monkeypatch.setattr("manylora.kernels.cuda.workspace.read_device_info", lambda _: card)
+    biases = {
+        "gate_up_bias": bench.random(COUNT, 2 * WIDTH),
+        "down_bias": bench.random(COUNT, HIDDEN),
+    }
+    ours, _ = make_weights(bench, **biases)
+    values, stacks = [], {}
+    for name in "gate_up", "down":
+        matrix = getattr(ours, name)[0].tensor
+        matrix = matrix * (0.5 + torch.rand_like(matrix[:, :1]))
+        codes = to_groups(matrix, "e4m3", 128) if in_blocks else to_fp8(matrix)
+        stacks[name] = [fp8.pack(replace(codes, rounds_inputs=True), bench.dtype, card)]
+        values.append(codes.values().unflatten(0, (COUNT, -1)))
+    adapter = make_adapter(bench, [16])
+    kernels, naive = bench.kernels((tokens, 2), [adapter, None])
+    x = bench.random(tokens + 2, HIDDEN)
+    logits = LinearOutput(torch.randn(len(x), COUNT, device=bench.device))
+    chosen, shares = naive.route(logits, RoutingRule(TOP), None)
+    monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
+    rounded = []
+    empty_like = fp8.Fp8Activations.empty_like
+    monkeypatch.setattr(
+        fp8.Fp8Activations, "empty_like", lambda x: rounded.append(empty_like(x)) or rounded[-1]
+    )
+    out = kernels.experts(x, Routing(chosen.int(), shares), replace(ours, **stacks), None)
+
+    # A value near a tie may round either way, so the reference takes the kernels' own codes.
+    x_fp8, inner_fp8 = (codes.float() * scales for codes, scales in rounded)
+    assert row_errors(x_fp8, x.float()).max() < FP8_ERROR
+    inner_fp8 = inner_fp8.unflatten(0, (-1, TOP))
+    reference = torch.zeros_like(x_fp8)
+    for expert in range(COUNT):
+        token, choice = (chosen == expert).nonzero().T
+
+        def update(x, site, expert=expert, token=token):
+            a, b = (adapter[site][f][16 * expert :][:16].float() for f in (Field.A, Field.B))
+            return x.float() @ a.T @ b * (token < tokens)[:, None]
+
+        gate, up = (x_fp8[token] @ values[0][expert].T + ours.gate_up_bias[expert]).chunk(2, 1)
+        inner = torch.nn.functional.silu(gate + update(x[token], 1)) * (up + update(x[token], 2))
+        assert (row_errors(inner_fp8[token, choice], inner) < FP8_ERROR).all()
+        y = inner_fp8[token, choice] @ values[1][expert].T + ours.down_bias[expert]
+        reference[token] += (y + update(inner, 3)) * shares[token, choice, None]
+    assert row_errors(out, reference).max() < (0.015 if ON_GPU else 0.002)
 
 
 def test_adapters_that_leave_experts_alone_launch_nothing_there():

@@ -45,7 +45,7 @@ def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -
 def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool = False) -> Weight:
     """The matrices, one above the other.
 
-    If `stacked`, as one `Dense` or `PackedWeight` that other kernels can read.
+    If `stacked`, as one weight in one format, which the experts' kernels can read.
     """
     runs = [[matrices[0]]]
     for matrix in matrices[1:]:

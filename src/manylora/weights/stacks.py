@@ -148,7 +148,7 @@ def _from_mxfp4(checkpoint: Checkpoint, fused: Site, device: torch.device) -> It
 def _from_fp8(checkpoint: Checkpoint, fused: Site, device: torch.device) -> Iterator[Matrix]:
     weights = checkpoint.stored(fused.name)
     scales = checkpoint.stored(f"{fused.name}_scale_inv")
-    # Passed over: experts' activations stay in 16 bits.
+    # Passed over: each token gets a scale of its own.
     checkpoint.stored(f"{fused.name}_activation_scale")
     assert weights is not None and scales is not None and checkpoint.quant_config.read
     if any(tensor.ndim != 3 or len(tensor) != fused.experts for tensor in (weights, scales)):

@@ -8,10 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda.experts import lora, products, routing
+from manylora.kernels.cuda.experts.tilings import (
+    TILINGS,
+    ExpertTile,
+    Fp8Tile,
+    choose_tiling,
+    fit,
+    step_sizes,
+)
+from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, row_warps, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
-from manylora.kernels.cuda.tiling import choose, partials_of
+from manylora.kernels.cuda.tiling import STEP, choose, partials_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
@@ -24,59 +34,10 @@ from manylora.kernels.interface import (
     Weight,
 )
 
+__all__ = ["Adapters", "ExpertsLauncher", "route", "step_sizes"]
+
 _COLUMNS = 1024
 """The most values of a row that one program of an element-wise kernel takes."""
-
-
-class ExpertTile(NamedTuple):
-    rows: int
-    columns: int
-    """Rows of the weights. A gated product takes half of them from the gate and half from up."""
-    step_bytes: int
-    warps: int
-    stages: int
-    lanes: int = 1
-    """The programs that share one tile's columns, in the adapters' kernel."""
-
-
-class ExpertTiling(NamedTuple):
-    load: float
-    """The tiling serves steps with up to this many pairs for each expert."""
-    gate_up: ExpertTile
-    down: ExpertTile
-    update: ExpertTile
-    shrink: ExpertTile | None = None
-    """If there is one, the base's products add the adapters' part themselves."""
-
-
-# Chosen with benchmarks/expert_tiles.py on an H100.
-TILINGS = (
-    ExpertTiling(
-        load=0.25,
-        gate_up=ExpertTile(16, 64, 512, 4, 4),
-        down=ExpertTile(16, 128, 256, 4, 5),
-        update=ExpertTile(16, 128, 256, 4, 5, lanes=4),
-    ),
-    ExpertTiling(
-        load=12,
-        gate_up=ExpertTile(16, 128, 256, 4, 3),
-        down=ExpertTile(16, 128, 256, 4, 3),
-        update=ExpertTile(16, 128, 256, 4, 4, lanes=4),
-    ),
-    ExpertTiling(
-        load=64,
-        gate_up=ExpertTile(64, 128, 128, 4, 4),
-        down=ExpertTile(64, 128, 128, 4, 4),
-        update=ExpertTile(16, 128, 256, 2, 3, lanes=2),
-    ),
-    ExpertTiling(
-        load=2**31,
-        gate_up=ExpertTile(128, 256, 128, 8, 4),
-        down=ExpertTile(128, 256, 128, 8, 4),
-        update=ExpertTile(32, 128, 256, 2, 3),
-        shrink=ExpertTile(64, 32, 256, 4, 3),
-    ),
-)
 
 
 class Adapters(NamedTuple):
@@ -97,23 +58,9 @@ class _Projection(NamedTuple):
     parts: int
     outputs: int
     tile: ExpertTile
+    fp8_tile: Fp8Tile
     by_token: bool
     """Whether its input has a row for each token, rather than for each pair."""
-
-
-def choose_tiling(weights: ExpertWeights, tokens: int, itemsize: int) -> ExpertTiling:
-    if itemsize > 2:  # float32 does without the matrix units, and large tiles would spill
-        return TILINGS[1]
-    pairs = tokens * weights.top
-    return next(tiling for tiling in TILINGS if pairs <= tiling.load * weights.count)
-
-
-def step_sizes(weights: ExpertWeights) -> set[int]:
-    """Sizes of steps that between them use every tiling."""
-    sizes = {1}
-    for tiling in TILINGS[:-1]:
-        sizes.add(int(tiling.load * weights.count / weights.top) + 1)
-    return sizes
 
 
 def route(logits: LinearOutput, rule: RoutingRule, bias: Tensor | None, launch: Launch) -> Routing:
@@ -167,6 +114,7 @@ class ExpertsLauncher:
             parts=weights.up_parts,
             outputs=weights.up_parts * weights.width,
             tile=self._tiling.gate_up,
+            fp8_tile=self._tiling.fp8_gate_up,
             by_token=True,
         )
         self._down = _Projection(
@@ -176,6 +124,7 @@ class ExpertsLauncher:
             parts=1,
             outputs=weights.hidden,
             tile=self._tiling.down,
+            fp8_tile=self._tiling.fp8_down,
             by_token=False,
         )
         # Each expert's number of pairs, and the list of them.
@@ -191,16 +140,19 @@ class ExpertsLauncher:
             self._fused_rank = cdiv(adapters.rank, lora.NARROW.value) * lora.NARROW.value
 
     def run(self, x: Tensor, chosen: Routing, shared: SharedExpert | None) -> Tensor:
+        x, x_fp8 = split_fp8_copy(x)
         x = x.contiguous()
+        if x_fp8 is None and isinstance(self._gate_up.matrix, Fp8):
+            x_fp8 = Fp8Activations.of(x, self._launch)
         self._list_pairs(chosen.experts)
         if self._is_dense and (self._adapters is None or self._fused_rank):
-            inner = self._multiply(x, self._gate_up, activates=True)
-            y = self._multiply(inner, self._down)
+            inner = self._multiply_dense(x, self._gate_up, activates=True)
+            y = self._multiply_dense(inner, self._down)
             update = None
         else:
-            y, update = self._multiply_beside_lora(x, self._gate_up)
-            inner = self._activate(y, update)
-            y, update = self._multiply_beside_lora(inner, self._down)
+            y, update = self._multiply_beside_lora(x, x_fp8, chosen.experts, self._gate_up)
+            inner, inner_fp8 = self._activate(y, update)
+            y, update = self._multiply_beside_lora(inner, inner_fp8, chosen.experts, self._down)
         out = torch.empty_like(x)
         self._combine(out, y, update, chosen.shares, shared)
         return out
@@ -222,27 +174,40 @@ class ExpertsLauncher:
         )
 
     def _multiply_beside_lora(
-        self, x: Tensor, projection: _Projection
+        self, x: Tensor, x_fp8: Fp8Activations | None, chosen: Tensor, projection: _Projection
     ) -> tuple[Tensor, Tensor | None]:
-        """The base's product, and the adapters' part of it, which runs on a second stream."""
+        """The base's product, and the adapters' part of it, which runs on a second stream.
+
+        The adapters' part reads x unrounded.
+        """
         if self._adapters is None:
-            return self._multiply(x, projection), None
+            return self._multiply(x, x_fp8, projection), None
         update = self._new(x, projection.outputs)
         side = self._workspace.side
         if side:
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            self._lora_update(update, x, projection)
-        y = self._multiply(x, projection)
+            self._lora_update(update, x, chosen, projection)
+        y = self._multiply(x, x_fp8, projection)
         if side:
             torch.cuda.current_stream().wait_stream(side)
         return y, update
 
-    def _multiply(self, x: Tensor, projection: _Projection, activates: bool = False) -> Tensor:
-        """Each pair's row times its expert's matrix. With `activates`, the activation follows."""
+    def _multiply(self, x: Tensor, x_fp8: Fp8Activations | None, projection: _Projection) -> Tensor:
+        """Each pair's row times its expert's matrix."""
         matrix = projection.matrix
         if isinstance(matrix, PackedWeight):
             return self._multiply_packed(x, matrix, projection)
+        if isinstance(matrix, Fp8):
+            assert x_fp8
+            return self._multiply_fp8(x_fp8, matrix, projection)
+        return self._multiply_dense(x, projection)
+
+    def _multiply_dense(
+        self, x: Tensor, projection: _Projection, activates: bool = False
+    ) -> Tensor:
+        """With `activates`, the activation follows in the same kernel."""
+        matrix = projection.matrix
         assert isinstance(matrix, Dense)
         tile = projection.tile
         halves = projection.parts if activates else 1
@@ -279,6 +244,38 @@ class ExpertsLauncher:
         )
         return out
 
+    def _multiply_fp8(self, x: Fp8Activations, matrix: Fp8, projection: _Projection) -> Tensor:
+        out = self._new(self._workspace.arena, projection.outputs)
+        tile = fit(projection.fp8_tile, self._workspace.device_info)
+        across = cdiv(projection.outputs, tile.columns)
+        repeats = max(count for count in range(1, tile.repeats + 1) if across % count == 0)
+        columns = tile.columns
+        weight: Tensor | TensorDescriptor = matrix.codes
+        if tile.in_halves:
+            columns //= 2
+            weight = TensorDescriptor.from_tensor(matrix.codes, [columns, STEP])
+        self._launch(
+            products.multiply_fp8,
+            grid=(self._most_tiles(tile.rows) * across // repeats,),
+            out=out,
+            x=x.codes,
+            x_scales=x.scales,
+            weight=weight,
+            scales=matrix.scales,
+            bias=projection.bias,
+            **self._pair_arguments(projection),
+            INPUTS=matrix.shape[1],
+            OUTPUTS=projection.outputs,
+            IN_BLOCKS=matrix.in_blocks,
+            ROWS=tile.rows,
+            COLUMNS=columns,
+            STEP=STEP,
+            STAGES=tile.stages,
+            IN_HALVES=tile.in_halves,
+            REPEATS=repeats,
+        )
+        return out
+
     def _multiply_packed(self, x: Tensor, matrix: PackedWeight, projection: _Projection) -> Tensor:
         out = self._new(x, projection.outputs)
         x = matrix.gather(x)
@@ -300,29 +297,35 @@ class ExpertsLauncher:
             ROWS=tiling.rows,
             COLUMNS=tiling.columns,
             STAGES=tiling.stages,
+            WHOLE=matrix.takes_whole_chunks(tiling),
             num_warps=tiling.warps,
         )
         return out
 
-    def _lora_update(self, out: Tensor, x: Tensor, projection: _Projection) -> None:
+    def _lora_update(self, out: Tensor, x: Tensor, chosen: Tensor, projection: _Projection) -> None:
         """Both of LoRA's products, in one kernel."""
         tile = self._tiling.update
+        arguments = self._pair_arguments(projection)
+        tiles = self._most_tiles(tile.rows)
+        if tile.by_pair:
+            arguments |= {"counts": None, "pairs": chosen}
+            tiles = len(out)
         self._launch(
             lora.update,
-            grid=(self._most_tiles(tile.rows) * projection.parts * tile.lanes,),
+            grid=(tiles * projection.parts * tile.lanes,),
             out=out,
             x=x,
             arena=self._workspace.arena,
             adapters=self._adapters,
             site=projection.site,
-            **self._pair_arguments(projection),
+            **arguments,
             INPUTS=x.shape[1],
             WIDTH=projection.outputs // projection.parts,
             PARTS=projection.parts,
             ROWS=tile.rows,
             STEP=tile.step_bytes // x.itemsize,
             COLUMNS=tile.columns * 2 // x.itemsize,
-            STAGES=self._stages(tile, tile.rows + lora.WIDE.value),
+            STAGES=self._stages(tile, tile.rows + 2 * lora.NARROW.value),
             LANES=tile.lanes,
             num_warps=tile.warps,
             num_stages=1,
@@ -353,15 +356,23 @@ class ExpertsLauncher:
         )
         return out
 
-    def _activate(self, y: Tensor, update: Tensor | None) -> Tensor:
-        """The activation of y plus the adapters' part."""
+    def _activate(self, y: Tensor, update: Tensor | None) -> tuple[Tensor, Fp8Activations | None]:
+        """The activation of y plus the adapters' part, and its copy in FP8 if down needs one."""
         weights = self._weights
         out = self._new(y, weights.width)
         columns = min(_COLUMNS, next_power_of_2(weights.width))
+        warps = 4
+        rounded = None
+        if isinstance(self._down.matrix, Fp8):
+            rounded = Fp8Activations.empty_like(out)
+            columns = next_power_of_2(weights.width)  # a row has one scale
+            warps = max(2, row_warps(columns))
         self._launch(
             products.activate_pairs,
             grid=(len(out), cdiv(weights.width, columns)),
             out=out,
+            codes=rounded.codes if rounded else None,
+            scales=rounded.scales if rounded else None,
             y=y,
             update=update,
             adapters=self._adapters,
@@ -371,8 +382,9 @@ class ExpertsLauncher:
             GATED=weights.gated,
             CLAMP=weights.clamp,
             COLUMNS=columns,
+            num_warps=warps,
         )
-        return out
+        return out, rounded
 
     def _combine(
         self,

@@ -18,6 +18,12 @@ WIDE = tl.constexpr(64)
 """Ranks that are taken at once."""
 
 
+@triton.constexpr_function
+def _narrowed(size):
+    """A tile's other side where it has WIDE ranks, so that it takes no more shared memory."""
+    return min(size // 2, 64)
+
+
 @triton.jit
 def _find_slices(arena, adapter, site, expert, INPUTS: tl.constexpr, WIDTH: tl.constexpr):
     """An expert's rank, and its rows of A and B."""
@@ -91,15 +97,22 @@ def update(
 ):  # fmt: skip
     """out = x A^T B for the pairs whose token has an adapter.
 
-    LANES programs take turns at a tile's adapters.
+    LANES programs take turns at a tile's adapters. Without `counts`, each pair is a tile, and
+    `pairs` has its expert.
     """
     job = tl.program_id(0)
     part, lane = job % PARTS, job // PARTS % LANES
     overlap.follow()
-    expert, first = find_tile(counts, job // (PARTS * LANES), EXPERTS, PADDED, ROWS)
-    if expert >= EXPERTS:
-        return
-    pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
+    tile = job // (PARTS * LANES)
+    if counts is None:
+        expert = tl.load(pairs + tile)
+        pair = tile + tl.zeros((ROWS,), tl.int64)
+        real = tl.arange(0, ROWS) == 0
+    else:
+        expert, first = find_tile(counts, tile, EXPERTS, PADDED, ROWS)
+        if expert >= EXPERTS:
+            return
+        pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
     source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
     target = out + (pair[:, None] * PARTS + part) * WIDTH
     owners = tl.load(adapters + pair // TOP, real, 0)
@@ -129,7 +142,7 @@ def update(
                     _pass(
                         target, source, own, a + low * INPUTS, b + low * WIDTH, rank - low,
                         own & (low > 0),
-                        INPUTS, WIDTH, WIDE, STEP // 2, COLUMNS // 2, STAGES,
+                        INPUTS, WIDTH, WIDE, _narrowed(STEP), _narrowed(COLUMNS), STAGES,
                     )  # fmt: skip
                     tl.debug_barrier()  # the next pass reads what other threads wrote
         adapter, turn = _next_adapter(owners, adapter), turn + 1

@@ -8,7 +8,7 @@ those tokens whose entry in `adapters` is not 0.
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import overlap
+from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.experts.lora import add_expansion
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 from manylora.kernels.cuda.quantized import dequantize
@@ -90,6 +90,94 @@ def multiply(
     tl.store(out + pair[:, None] * WIDTH + n[None, :], total, real[:, None] & (n < WIDTH)[None, :])
 
 
+@triton.jit
+def _within(index, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """Whether each index is below SIZE. The test compiles away if tiles fit exactly."""
+    return (index < SIZE) | (SIZE % TILE == 0)
+
+
+@triton.jit
+def _add_block(
+    total, xs, weight, scales, row, start, inside,
+    INPUTS: tl.constexpr, STEP: tl.constexpr, DESCRIBED: tl.constexpr,
+):  # fmt: skip
+    """Hopper's own FP8 sums drop bits, so each block's moves to float32 as it is scaled."""
+    n = tl.arange(0, total.shape[0])
+    if DESCRIBED:
+        w = weight.load([row, start])
+    else:
+        k = start + tl.arange(0, STEP)[None, :]
+        at = weight + row.to(tl.int64) * INPUTS + (n[:, None] * INPUTS + k)
+        w = tl.load(at, inside[:, None] & _within(k, INPUTS, STEP), 0.0)
+    return total + tl.dot(w, xs) * tl.load(scales + row + n, inside, 0.0)[:, None]
+
+
+@triton.jit
+def _store_fp8_tile(targets, total, bias, first, n, inside, real):
+    if bias is not None:
+        total += tl.load(bias + first + n, inside, 0.0)[:, None]
+    tl.store(targets[None, :] + n[:, None], total, real[None, :] & inside[:, None])
+
+
+@overlap.waits
+@triton.jit(do_not_specialize=["tokens"])
+def multiply_fp8(
+    out, x, x_scales, weight, scales, bias, counts, pairs, tokens,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, IN_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    IN_HALVES: tl.constexpr, REPEATS: tl.constexpr,
+):  # fmt: skip
+    """out = x W^T + bias, with x and W in FP8. W is a tensor descriptor if IN_HALVES.
+
+    The weights are the left operand, of which Hopper wants 64 rows, so a tile can have few pairs.
+    """
+    SPAN: tl.constexpr = COLUMNS * (1 + IN_HALVES)
+    ACROSS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN // REPEATS
+    overlap.follow()
+    expert, start = find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, PADDED, ROWS)
+    if expert >= EXPERTS:
+        return
+    pair, real = load_tile(counts, pairs, tokens, expert, start, ROWS)
+    source = pair // TOP if BY_TOKEN else pair
+    first = expert * OUTPUTS
+    for repeat in tl.range(0, REPEATS, flatten=REPEATS > 1, num_stages=STAGES):
+        column = (tl.program_id(0) % ACROSS * REPEATS + repeat) * SPAN
+        row = first + column
+        n = column + tl.arange(0, COLUMNS)
+        inside = _within(n, OUTPUTS, SPAN)
+        next_inside = _within(n + COLUMNS, OUTPUTS, SPAN)
+        total = tl.zeros((COLUMNS, ROWS), tl.float32)
+        second = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for step in tl.range(0, (INPUTS + STEP - 1) // STEP, num_stages=STAGES):
+            k = step * STEP + tl.arange(0, STEP)[:, None]
+            xs = tl.load(
+                x + source[None, :] * INPUTS + k, real[None, :] & _within(k, INPUTS, STEP), 0.0
+            )
+            own = scales + step * (EXPERTS * OUTPUTS * IN_BLOCKS)
+            total = _add_block(
+                total, xs, weight, own, row, step * STEP, inside, INPUTS, STEP, IN_HALVES
+            )
+            if IN_HALVES:
+                second = _add_block(
+                    second,
+                    xs,
+                    weight,
+                    own,
+                    row + COLUMNS,
+                    step * STEP,
+                    next_inside,
+                    INPUTS,
+                    STEP,
+                    True,
+                )
+        gains = tl.load(x_scales + source)[None, :]
+        targets = out + pair * OUTPUTS
+        _store_fp8_tile(targets, total * gains, bias, first, n, inside, real)
+        if IN_HALVES:
+            _store_fp8_tile(targets, second * gains, bias, first, n + COLUMNS, next_inside, real)
+
+
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_packed(
@@ -97,7 +185,7 @@ def multiply_packed(
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     """out = x W^T + bias, for weights in 4 or 8 bits."""
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -109,9 +197,15 @@ def multiply_packed(
     source = x + (pair // TOP if BY_TOKEN else pair) * inputs
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     rows, chunks = expert * OUTPUTS + n % OUTPUTS, tl.cdiv(inputs, dequantize.CHUNK)
-    total = dequantize.multiply(
-        source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES
-    )
+    if WHOLE:
+        total = dequantize.multiply_whole_chunks(
+            source, None, real, words, scales, rows, 0, chunks, inputs, all_outputs,
+            x.dtype.element_ty, KIND, GROUP, STAGES,
+        )  # fmt: skip
+    else:
+        total = dequantize.multiply(
+            source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES
+        )
     total = _with_bias(total.T, bias, rows)
     tl.store(
         out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :]
@@ -121,12 +215,13 @@ def multiply_packed(
 @overlap.waits
 @triton.jit
 def activate_pairs(
-    out, y, update, adapters,
+    out, codes, scales, y, update, adapters,
     TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
     CLAMP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """What `multiply` does with KIND, for packed weights or an update that was computed beside the
-    product.
+    """What `multiply` does with KIND, for other weights or an update that was computed beside it.
+
+    With `codes`, it also writes the result in FP8, and COLUMNS must cover a row.
     """
     pair = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -145,6 +240,8 @@ def activate_pairs(
     else:
         result = activation(first, KIND)
     tl.store(out + pair * WIDTH + n, result, inside)
+    if codes is not None:
+        e4m3.store_rounded(codes, scales, result, pair, n, WIDTH)
 
 
 @overlap.waits
