@@ -24,6 +24,7 @@ from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.kernels.interface import COMPILER_OPTIONS
 from manylora.models import FastPath
+from manylora.runner.backends.cuda.norms import GpuNormMeter
 from manylora.runner.backends.cuda.towers import TowerSteps
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
@@ -124,6 +125,10 @@ def compile_model(folder, compiler, **settings):
         runner.backend._launch_every_kernel(compiler)
         for backend in runner.backend._beside:
             backend._launch_every_step(compiler)
+        if isinstance(compiler, OfflineCompiler):
+            matrices = runner.arena._reader._sites.held_matrices()
+            meter = GpuNormMeter(matrices, runner.device, compiler)
+            meter.warm_up(runner.arena.tensor.dtype)
         if runner.images:
             steps = TowerSteps(runner._tower, runner.arena.tensor)
             batches = partial(steps.batch, launch=compiler)

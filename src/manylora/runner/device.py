@@ -9,6 +9,8 @@ import torch
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
+from manylora.models.loading.sitemap import SiteMap
+from manylora.runner.adapters.norms import NormMeter
 from manylora.runner.backends.cpu import CpuBackend
 from manylora.runner.backends.interface import Backend
 from manylora.weights.sharding import Ranks
@@ -100,3 +102,14 @@ def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
     if device.type == "cuda":
         return GpuBackend(device, config.enforce_eager)
     return InterpretedBackend(device, config.enforce_eager)
+
+
+def start_norm_meter(sites: SiteMap, device: torch.device, dtype: torch.dtype) -> NormMeter | None:
+    """What measures DoRA's norms on a GPU. A CPU reads the base's files for them."""
+    if device.type != "cuda":
+        return None
+    from manylora.runner.backends.cuda.norms import GpuNormMeter
+
+    meter = GpuNormMeter(sites.held_matrices(), device)
+    meter.warm_up(dtype)
+    return meter

@@ -29,7 +29,7 @@ from manylora.runner.adapters.arena import Arena
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.backends.interface import RowState
-from manylora.runner.device import choose_backend, choose_device, choose_dtype
+from manylora.runner.device import choose_backend, choose_device, choose_dtype, start_norm_meter
 from manylora.runner.images.budgets import ImageBudgets, image_rules, shrinking_budgets
 from manylora.runner.images.encoder import Encoder
 from manylora.runner.images.inputs import ImageInputs, example_images
@@ -293,7 +293,9 @@ class Runner:
         self, base: Base, sites: SiteMap, process: ReaderProcess | None
     ) -> Reader | ReaderProcess:
         max_bytes = self._config.max_adapter_bytes
-        reader = Reader(base, sites, self._context.dtype, max_bytes, self.task.prepare_adapter)
+        dtype = self._context.dtype
+        meter = start_norm_meter(sites, self.device, dtype)
+        reader = Reader(base, sites, dtype, max_bytes, self.task.prepare_adapter, meter)
         if process is None:
             return reader
         process.adopt(reader)
