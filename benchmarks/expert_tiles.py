@@ -1,17 +1,18 @@
 """Times one layer of Qwen3-30B-A3B's experts on a GPU: with the tiles in use, and with each of
 several others.
 
-    python benchmarks/expert_tiles.py [TOKENS...]
+    python benchmarks/expert_tiles.py [--fp8] [TOKENS...]
 
 Times are microseconds for the whole layer, from the list of pairs to the weighted sum, as a CUDA
 graph. Each line changes one kernel's tile. The adapters are of rank 16: one for a single token, and
 otherwise eight.
 """
 
+import argparse
 import contextlib
 import itertools
 import multiprocessing
-import sys
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
@@ -21,9 +22,11 @@ from triton import TritonError
 
 from manylora.kernels import table
 from manylora.kernels.cuda import experts
-from manylora.kernels.cuda.experts import ExpertTile
+from manylora.kernels.cuda.experts.tilings import ExpertTile, Fp8Tile
+from manylora.kernels.cuda.quantized.fp8 import pack
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
+from manylora.kernels.formats.rounding import to_groups
 from manylora.kernels.interface import ExpertWeights, LinearOutput, RoutingRule, launch
 from manylora.kernels.table import BLOCK, Field
 
@@ -51,6 +54,12 @@ UPDATES = (
     [ExpertTile(16, 64, 128, 1, 5, lanes=2)],
     [],
 )
+FP8_PRODUCTS = (
+    [Fp8Tile(16, 64, 6), Fp8Tile(16, 128, 3)],
+    [Fp8Tile(16, 64, 4), Fp8Tile(16, 128, 4)],
+    [Fp8Tile(32, 128, 3), Fp8Tile(64, 128, 4, in_halves=True)],
+    [Fp8Tile(64, 128, 4), Fp8Tile(128, 128, 3, in_halves=True, repeats=2)],
+)
 SHRINKS = [
     ExpertTile(128, 32, 128, 4, 4),
     ExpertTile(64, 32, 128, 4, 4),
@@ -62,8 +71,16 @@ def random(*shape, device="cuda"):
     return torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(0, 0.02)
 
 
+def stack(outputs, inputs, fp8):
+    matrix = random(COUNT * outputs, inputs)
+    if not fp8:
+        return [Dense(matrix)]
+    codes = replace(to_groups(matrix, "e4m3", 128), rounds_inputs=True)
+    return [pack(codes, matrix.dtype, read_device_info(matrix.device))]
+
+
 @cache
-def layer(timed):
+def layer(timed, fp8):
     """The weights, a workspace, and where each adapter starts. Only compiling needs no adapters."""
     starts = torch.arange(COUNT) * RANK
     slices = torch.stack([torch.full((COUNT,), RANK), starts, starts], 1)
@@ -82,21 +99,18 @@ def layer(timed):
         side=torch.cuda.Stream(priority=-1),
         device_info=read_device_info(adapter.device),
     )
-    matrices = {
-        "gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))],
-        "down": [Dense(random(COUNT * HIDDEN, WIDTH))],
-    }
+    matrices = {"gate_up": stack(2 * WIDTH, HIDDEN, fp8), "down": stack(HIDDEN, WIDTH, fp8)}
     weights = ExpertWeights(
         count=COUNT, top=TOP, hidden=HIDDEN, width=WIDTH, site=0, activation="silu", **matrices
     )
     return weights, workspace, len(adapter) // BLOCK
 
 
-def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
+def prepare(tokens, tiling, adapted, fp8, skew=0.0, timed=True):
     """Calls of the layer, with enough routings between them that the cache holds none of their
     weights.
     """
-    weights, workspace, blocks = layer(timed)
+    weights, workspace, blocks = layer(timed, fp8)
     torch.manual_seed(0)
     rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
     adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int()
@@ -144,16 +158,21 @@ def kernel_times(calls):
     )
 
 
-def trials(tokens):
+def trials(tokens, fp8):
     """A label, the tiling, and whether it has adapters."""
     tiling = experts.choose_tiling(SimpleNamespace(count=COUNT, top=TOP), tokens, 2)
     index = experts.TILINGS.index(tiling)
     yield "in use", tiling, False
     yield "in use, adapters", tiling, True
-    if tiling.shrink:
+    others = {"update": UPDATES[index]}
+    if fp8:
+        others |= {"fp8_gate_up": FP8_PRODUCTS[index], "fp8_down": FP8_PRODUCTS[index]}
+    else:
+        others |= {"gate_up": PRODUCTS[index], "down": PRODUCTS[index]}
+    if tiling.shrink and not fp8:
         yield "adapters, as in a graph", tiling._replace(shrink=None), True
-    others = {"gate_up": PRODUCTS[index], "down": PRODUCTS[index], "update": UPDATES[index]}
-    for name, tiles in (others | {"shrink": SHRINKS if tiling.shrink else []}).items():
+        others["shrink"] = SHRINKS
+    for name, tiles in others.items():
         yield from (
             (f"adapters, {name} {tuple(tile)}", tiling._replace(**{name: tile}), True)
             for tile in tiles
@@ -165,25 +184,29 @@ def compile_trial(trial):
         prepare(*trial, timed=False)[0]()
 
 
-def main(sizes):
+def main(sizes, fp8):
     # Fills Triton's cache on disk.
     with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
-        pool.map(
-            compile_trial, [(tokens, *trial[1:]) for tokens in sizes for trial in trials(tokens)], 1
-        )
+        every = [(tokens, *trial[1:], fp8) for tokens in sizes for trial in trials(tokens, fp8)]
+        pool.map(compile_trial, every, 1)
     for tokens in sizes:
         print(f"\n{tokens} tokens")
-        for label, tiling, adapted in trials(tokens):
+        for label, tiling, adapted in trials(tokens, fp8):
             try:
-                line = f"{microseconds(calls := prepare(tokens, tiling, adapted)):8.1f}  {label}"
+                calls = prepare(tokens, tiling, adapted, fp8)
+                line = f"{microseconds(calls):8.1f}  {label}"
             except TritonError as error:
                 print(f"{label}: {error!r:.100}")
                 continue
             if label.startswith("in use"):
-                skewed = microseconds(prepare(tokens, tiling, adapted, skew=1.0))
+                skewed = microseconds(prepare(tokens, tiling, adapted, fp8, skew=1.0))
                 line += f" ({kernel_times(calls)}); with skewed routing {skewed:.1f}"
             print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main([int(size) for size in sys.argv[1:]] or [1, 64, 512, 16384])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("tokens", type=int, nargs="*", default=[1, 64, 512, 16384])
+    parser.add_argument("--fp8", action="store_true", help="weights in blocks of FP8")
+    args = parser.parse_args()
+    main(args.tokens, args.fp8)

@@ -26,15 +26,17 @@ LAYERS, COPIES, PROGRAMS = 32, 12, (0.5, 1, 2, 3, 4, 8)
 PACKED = {
     1: [(8, 64, 2, 4), (8, 32, 1, 4), (8, 128, 4, 4), (16, 64, 2, 4), (16, 128, 4, 5)],
     64: [(64, 128, 4, 3), (64, 128, 4, 4), (32, 128, 4, 3)],
+    256: [(128, 64, 4, 3), (64, 128, 4, 3), (256, 128, 8, 3)],
 }
 FP8 = {
     1: [(16, 64, 4, 8), (16, 64, 4, 6), (16, 128, 4, 4)],
     64: [(64, 64, 4, 6), (64, 64, 4, 8), (32, 64, 4, 8)],
 }
 BLOCKS = {4096: [(128, 128, 8, 3), (128, 128, 8, 5), (128, 64, 4, 4)]}
+FORMATS = {"fp8": FP8, "fp8 blocks": BLOCKS, "int4": PACKED, "nf4": PACKED, "nvfp4": PACKED}
 TRIALS = [
     (name, tokens, Tiling(*tiles, programs=1, fewest_inputs=512))
-    for name, table in (("fp8", FP8), ("fp8 blocks", BLOCKS), ("int4", PACKED), ("nf4", PACKED))
+    for name, table in FORMATS.items()
     for tokens, tilings in table.items()
     for tiles in tilings
 ]
@@ -52,6 +54,8 @@ def quantized(name, matrix):
         return fp8.pack(
             replace(to_groups(matrix, "e4m3", 128), rounds_inputs=True), matrix.dtype, card
         )
+    if name == "nvfp4":
+        return packed.pack(to_groups(matrix, "e2m1", 16), matrix.dtype, card)
     return packed.pack(
         to_bitsandbytes(matrix) if name == "nf4" else to_groups(matrix, name, 128),
         matrix.dtype,
@@ -117,8 +121,7 @@ def torch_product(weight, tokens, rowwise):
 
 def main():
     weights = {
-        name: [copies(name, shape) for shape in SHAPES.values()]
-        for name in ("bf16", "fp8", "fp8 blocks", "int4", "nf4")
+        name: [copies(name, shape) for shape in SHAPES.values()] for name in ("bf16", *FORMATS)
     }
     print(torch.cuda.get_device_name(), "; all layers at their best, then", " | ".join(SHAPES))
     for tokens in 1, 16, 64, 128, 256, 512, 4096:
