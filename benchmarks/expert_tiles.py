@@ -55,7 +55,7 @@ UPDATES = (
     [],
 )
 FP8_PRODUCTS = (
-    [Fp8Tile(16, 64, 6), Fp8Tile(16, 128, 3)],
+    [Fp8Tile(16, 64, 6), Fp8Tile(16, 128, 4)],
     [Fp8Tile(16, 64, 4), Fp8Tile(16, 128, 4)],
     [Fp8Tile(32, 128, 3), Fp8Tile(64, 128, 4, in_halves=True)],
     [Fp8Tile(64, 128, 4), Fp8Tile(128, 128, 3, in_halves=True, repeats=2)],

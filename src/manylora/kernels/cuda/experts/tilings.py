@@ -52,7 +52,7 @@ TILINGS = (
         down=ExpertTile(16, 128, 256, 4, 5),
         update=ExpertTile(16, 256, 512, 4, 5, by_pair=True),
         fp8_gate_up=Fp8Tile(16, 128, 5),
-        fp8_down=Fp8Tile(16, 128, 5),
+        fp8_down=Fp8Tile(16, 128, 3),
     ),
     ExpertTiling(
         load=12,

@@ -69,8 +69,7 @@ def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
 def _pack(matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
     """Return the matrix in a format that a kernel multiplies directly, if there is one."""
     device_info = workspace.read_device_info(matrix.codes.device)
-    weight = None if stacked else fp8.pack(matrix, dtype, device_info)
-    return weight or packed.pack(matrix, dtype, device_info)
+    return fp8.pack(matrix, dtype, device_info) or packed.pack(matrix, dtype, device_info)
 
 
 def _pack_apart(
