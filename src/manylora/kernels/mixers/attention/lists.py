@@ -86,8 +86,13 @@ def list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     )
 
 
-def list_verifies(spans: Spans, tokens: int, enough: int) -> tuple[VerifyItem, MergeItem]:
+def list_verifies(
+    spans: Spans, tokens: int, enough: int, before: float = np.inf
+) -> tuple[VerifyItem, MergeItem]:
+    """List the tiles of that many tokens which begin `before` a position."""
     tiles = list_prefills(spans, np.arange(len(spans.counts)), [], tokens)
+    is_listed = tiles.position < before
+    tiles = PrefillItem(*(column[is_listed] for column in tiles))
     splits = _count_kv_splits(tiles.position + tiles.size, enough)
     owners, split = spread(splits)
     verifies = VerifyItem(

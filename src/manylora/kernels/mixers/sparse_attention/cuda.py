@@ -12,6 +12,7 @@ from manylora.kernels.cuda.work import MixerWork
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Spans
 from manylora.kernels.mixers.attention.cuda import AttentionLauncher, CudaAttention
+from manylora.kernels.mixers.attention.lists import list_verifies
 from manylora.kernels.mixers.attention.tiles import padded
 from manylora.kernels.mixers.sparse_attention import SparseAttentionWeights, gathered
 
@@ -23,6 +24,11 @@ class CudaSparseAttention(CudaAttention):
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         # A tile that is partly dense is listed, and the rest of it is then written again.
+        if spans.verifies:
+            lists = list_verifies(
+                spans, self.verified_tokens, self._enough_items, before=self._dense_tokens
+            )
+            return MixerWork((NO_ITEMS, NO_ITEMS, *lists))
         return MixerWork(tuple(map(self._beginning_dense, super().list_work(spans, tokens).lists)))
 
     def _beginning_dense(self, items: Any) -> tuple:
