@@ -127,7 +127,7 @@ WINDOWED = {
 }
 GEMMA4 = shape("gemma4_text", 256, **WINDOWED, vocab_size_per_layer_input=512)
 BLOCKS = quantized("fp8", weight_block_size=[128, 128])
-TOWER = {"hidden_size": 4 * 72, "intermediate_size": 528}
+TOWER = {"hidden_size": 4 * 72, "intermediate_size": 532}  # unaligned, as in Qwen2.5-VL
 MODELS = {
     "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "awq-float16": (LLAMA, quantized("awq", group_size=32) | {"dtype": "float16"}),
@@ -192,7 +192,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
         (MODELS["hybrid-blocks"][0], {}),
         (MODELS["hybrid-blocks"][0] | {"hidden_size": 2048}, {"quantization": "fp8"}),
         *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert", "qwen4", "nemotron"]),
-        *map(MODELS.get, ["latent", "latent-fp8", "lfm3"]),
+        *map(MODELS.get, ["latent", "latent-fp8", "lfm3", "qwen3-vl-tower"]),
     ],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):

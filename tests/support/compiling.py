@@ -24,8 +24,10 @@ from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.kernels.interface import COMPILER_OPTIONS
 from manylora.models import FastPath
+from manylora.protocol import PromptImage
 from manylora.runner.backends.cuda.norms import GpuNormMeter
 from manylora.runner.backends.cuda.towers import TowerSteps
+from manylora.runner.images.call import DeviceCall
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
 
@@ -74,8 +76,11 @@ class Variants:
         aligned = [each.data_ptr() % 16 == 0 for each in partials if isinstance(each, torch.Tensor)]
         self.seen.add((kernel.__name__, *variant_of(kernel, arguments), *aligned))
 
-    def check(self, steps):
+    def check(self, steps, run_tower=None):
         warmed = set(self.seen)
+        if run_tower:
+            for num_images in 6, 12, 24, 48, 300:
+                run_tower(num_images)
         for mode, kind in itertools.product(LoraMode, StepKind):
             for capacity in steps.capacities(
                 mode,
@@ -93,6 +98,13 @@ class Variants:
                 steps.run_idle(replace(capacity, tokens=2000), self)
         assert self.seen == warmed, self.seen - warmed
         print(*sorted({name for name, *_ in warmed}))
+
+
+def encode_blanks(runner, batches, count):
+    tower = runner._tower
+    arrays = tower.blank_image()
+    image = PromptImage(identity=b"", ranges=((0, tower.count_features(arrays)),), arrays=arrays)
+    list(tower.encode(DeviceCall([image] * count, [None] * count, batches, runner._context)))
 
 
 @torch.inference_mode()
@@ -129,12 +141,14 @@ def compile_model(folder, compiler, **settings):
             matrices = runner.arena._reader._sites.held_matrices()
             meter = GpuNormMeter(matrices, runner.device, compiler)
             meter.warm_up(runner.arena.tensor.dtype)
+        run_tower = None
         if runner.images:
             steps = TowerSteps(runner._tower, runner.arena.tensor)
             batches = partial(steps.batch, launch=compiler)
             runner.images.encoder.run_every_kernel(runner.arena.tensor, batches)
+            run_tower = partial(encode_blanks, runner, batches)
         if isinstance(compiler, Variants):
-            compiler.check(runner.backend._steps)
+            compiler.check(runner.backend._steps, run_tower)
         runner.close()
 
 

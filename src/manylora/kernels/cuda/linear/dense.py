@@ -24,18 +24,22 @@ _MOST_TOKENS = 256
 
 
 def plan(
-    x: Tensor, weight: Tensor, bias: Tensor | None, device_info: DeviceInfo
+    x: Tensor, weight: Tensor, bias: Tensor | None, device_info: DeviceInfo, capacity: int = 0
 ) -> MatmulPlan | None:
-    """The product x W^T + bias, or None where cuBLAS should do it."""
+    """The product x W^T + bias, or None where cuBLAS should do it.
+
+    If the step's `capacity` is more tokens than x has, as in a tower, that chooses the kernel.
+    """
+    tokens = max(len(x), capacity)
     if not device_info.overlaps or x.itemsize != 2:
         return None
-    if len(x) > _MOST_TOKENS and len(weight) % 8 == 0:  # at other widths, cuBLAS is thrice as slow
+    if tokens > _MOST_TOKENS and len(weight) % 8 == 0:  # at other widths, cuBLAS is thrice as slow
         return None
     if x.shape[1] % 8:  # a tensor descriptor needs rows that are aligned to 16 bytes
         return None
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-    tiles = tiling.choose(_TILINGS, len(x))
+    tiles = tiling.choose(_TILINGS, tokens)
     arguments = {
         "x": TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
         "weight": TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step]),

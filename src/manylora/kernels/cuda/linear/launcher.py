@@ -184,7 +184,8 @@ class LinearLauncher:
         if x_fp8 and isinstance(weight, Fp8):
             return weight.multiply(x_fp8, weights.bias, self._launch)
         if isinstance(weight, Dense):
-            plan = dense.plan(x, weight.tensor, weights.bias, self._workspace.device_info)
+            device_info = self._workspace.device_info
+            plan = dense.plan(x, weight.tensor, weights.bias, device_info, self._capacity.tokens)
             if plan:
                 return plan.product(self._launch).settled()
         return weight.matmul(x, weights.bias, self._launch)
