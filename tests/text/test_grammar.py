@@ -13,6 +13,7 @@ from manylora.text.grammar import (
     is_compiled,
 )
 from manylora.text.matchers import Matchers, fill_masks
+from manylora.text.parser_process import ParserError, ParserProcess
 
 pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
@@ -174,6 +175,16 @@ def test_a_vocabulary_is_indexed_in_another_process_whose_death_ends_only_its_re
     assert allowed([matchers.start(grammar, SIZE, STOPS)]) == [{seven}]
     matchers.close()
     assert parser_processes() <= before
+
+
+def test_a_process_that_dies_while_compiling_is_gone_before_the_retry(real):
+    parsers = ParserProcess(str(real("byte-level")[0]), SIZE)
+    parsers.token_table()
+    parsers._process.kill()
+    with pytest.raises(ParserError, match="process has ended"):
+        parsers.prepare(0, "", 1, [])
+    assert parsers._process.returncode is not None
+    parsers.close()
 
 
 def test_the_process_keeps_no_parser_of_a_finished_sequence(real):

@@ -114,6 +114,8 @@ class ParserProcess:
             with theirs, self._lock:
                 self._send(_Prepare(template, source, parser, tokens), theirs)
             reply = _receive(ours)
+        if reply is _ENDED:
+            self.follow([], 0)  # this reaps the process, unless only one of its threads has failed
         if isinstance(reply, str):
             raise ParserError(reply)
         return reply
