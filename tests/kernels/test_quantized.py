@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from manylora.kernels.cuda.linear import dense
 from manylora.kernels.cuda.quantized import fp8, packed
@@ -155,6 +156,21 @@ def test_fp8(in_blocks, dtype):
         assert error(weight.multiply(rounded, bias), x.values() @ values.T + bias) < ERROR[dtype], (
             count
         )
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_fp8_expands_without_a_copy_in_float32(in_blocks):
+    codes, weight = fp8_weight(in_blocks, torch.bfloat16)
+
+    class NothingLarger(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert not torch.is_tensor(result) or result.nbytes <= 2 * weight.codes.nbytes
+            return result
+
+    with NothingLarger():
+        values = weight.dense()
+    assert torch.equal(values, codes.values().bfloat16())
 
 
 @pytest.mark.gpu

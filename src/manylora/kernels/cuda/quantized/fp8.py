@@ -155,11 +155,11 @@ class Fp8:
         )
 
     def dense(self) -> Tensor:
-        inputs = self.shape[1]
-        group_size = tiling.STEP if self.in_blocks else inputs
-        groups = torch.arange(inputs) // group_size
-        matrix = QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups)
-        return matrix.values().to(self.dtype)
+        values = self.codes.to(self.dtype)  # scaled in place, as a stack of experts is large
+        group_size = tiling.STEP if self.in_blocks else self.shape[1]
+        for group, columns in enumerate(values.split(group_size, 1)):
+            columns.mul_(self.scales[group, :, None])
+        return values
 
 
 def pack(matrix: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo) -> Fp8 | None:
