@@ -18,11 +18,8 @@ class Matmul(NamedTuple):
 
     in_float32: Callable[[Tensor, Tensor], Tensor]
     """x W^T, for heads."""
-    pack: Callable[[QuantizedMatrix, torch.dtype, bool], Weight | None] | None = None
-    """A quantized matrix in a form that its kernels read, if they can.
-
-    The flag is `make_weight`'s `stacked`.
-    """
+    pack: Callable[[QuantizedMatrix, torch.dtype], Weight | None] | None = None
+    """A quantized matrix in a form that its kernels read, if they can."""
     grouped: bool = False
     """It multiplies by a stack of experts in one launch, and wants them as one matrix."""
     pack_plain: Callable[[Tensor, torch.dtype], Weight] | None = None

@@ -54,10 +54,10 @@ def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool 
         else:
             runs.append([matrix])
     if len(runs) == 1:
-        return _in_one_format(runs[0], context, stacked)
+        return _in_one_format(runs[0], context)
     if stacked or not context.matmul.pack:
         return _plain_weight(matrices, context)
-    return Joined([_in_one_format(run, context, stacked) for run in runs])
+    return Joined([_in_one_format(run, context) for run in runs])
 
 
 def _are_alike(first: Matrix, second: Matrix) -> bool:
@@ -66,13 +66,11 @@ def _are_alike(first: Matrix, second: Matrix) -> bool:
     return not isinstance(first, QuantizedMatrix) and not isinstance(second, QuantizedMatrix)
 
 
-def _in_one_format(matrices: Sequence[Matrix], context: LoadContext, stacked: bool) -> Weight:
+def _in_one_format(matrices: Sequence[Matrix], context: LoadContext) -> Weight:
     parts = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
-    packed = (
-        context.matmul.pack(QuantizedMatrix.join(parts), context.dtype, stacked)
-        if parts and context.matmul.pack
-        else None
-    )
+    packed = None
+    if parts and context.matmul.pack:
+        packed = context.matmul.pack(QuantizedMatrix.join(parts), context.dtype)
     return packed or _plain_weight(matrices, context)
 
 

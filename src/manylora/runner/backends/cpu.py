@@ -12,7 +12,7 @@ from manylora.kernels import onednn
 from manylora.kernels.cpu import CpuKernels, panels
 from manylora.kernels.cpu.lora import add_head_lora
 from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
-from manylora.kernels.formats import Dense, QuantizedMatrix
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import AddLora, Group, Spans, Weight
 from manylora.layers import Batch, Linear
 from manylora.models.model import Model
@@ -21,10 +21,6 @@ from manylora.runner.backends.cpu_threads import ThreadCount
 from manylora.runner.backends.interface import RowState, StepImages, TowerBatches, select_rows
 from manylora.scheduler.plan import Limits, Readout
 from manylora.weights.context import Matmul
-
-
-def _pack(matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight:
-    return panels.pack_quantized(matrix, dtype)
 
 
 def _pack_plain(weight: Tensor, dtype: torch.dtype) -> Weight:
@@ -36,7 +32,12 @@ def _pack_plain(weight: Tensor, dtype: torch.dtype) -> Weight:
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
-    matmul = Matmul(onednn.in_float32, _pack, pack_plain=_pack_plain, pack_table=panels.pack_table)
+    matmul = Matmul(
+        onednn.in_float32,
+        panels.pack_quantized,
+        pack_plain=_pack_plain,
+        pack_table=panels.pack_table,
+    )
     sample = staticmethod(sample)
     mask = staticmethod(mask)
     logprob_stats = staticmethod(logprob_stats)

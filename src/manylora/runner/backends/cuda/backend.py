@@ -66,20 +66,20 @@ def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
-def _pack(matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
+def _pack(matrix: QuantizedMatrix, dtype: torch.dtype) -> Weight | None:
     """Return the matrix in a format that a kernel multiplies directly, if there is one."""
     device_info = workspace.read_device_info(matrix.codes.device)
     return fp8.pack(matrix, dtype, device_info) or packed.pack(matrix, dtype, device_info)
 
 
 def _pack_apart(
-    stream: torch.cuda.Stream, matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool
+    stream: torch.cuda.Stream, matrix: QuantizedMatrix, dtype: torch.dtype
 ) -> Weight | None:
     """Pack the matrix, and copy the result on another stream, which has blocks of its own.
 
     Weights left between the temporaries of packing would pin the allocator's blocks.
     """
-    weight: Any = _pack(matrix, dtype, stacked)
+    weight: Any = _pack(matrix, dtype)
     if weight is None:
         return None
     stream.wait_stream(torch.cuda.current_stream())
