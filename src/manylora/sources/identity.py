@@ -94,7 +94,8 @@ def reading(
 ) -> Iterator[tuple[dict[str, bytes], Future[dict[str, str]]]]:
     """Read an adapter's files, and hash them while the block works on them.
 
-    Files that do not match the digest are refused when the block ends.
+    Files that do not match the digest are refused when the block ends. A `ref` that was just
+    hashed is trusted, and gets no hashes.
 
     A `ref` with no digest yet stands for whatever lies there. The hashes, by relative path, then
     say what that was.

@@ -304,15 +304,17 @@ class GpuBackend:
     ) -> tuple[graphs.Graph, Work] | tuple[None, None]:
         """Return the smallest graph that holds the step, and the step's work in it.
 
-        Even the largest takes no longer than the host would to launch the step.
+        On a fast GPU, even the largest takes no longer than the host would to launch the step.
         """
         geometry = self._steps.geometry
         key = graphs.GraphKey(lora_mode(spans, geometry), step_kind(spans, geometry), has_images)
         work = None
         for graph in self._graphs.get(key, ()):
             capacity = graph.capacity
-            if capacity.tokens < num_tokens or (work and not capacity.holds(work.needs)):
+            if capacity.tokens < num_tokens:
                 continue
+            if work and not capacity.holds(work.needs):
+                continue  # listing is slow, so the work for a smaller graph rules this one out
             work = Work(spans, geometry, capacity.tokens)
             if any(work.host_plans):
                 break
