@@ -121,7 +121,7 @@ class Engine:
         one comes.
         """
         scheduler = self._scheduler
-        is_awaited = self._in_flight and self._in_flight.step.drafts.is_awaited
+        is_awaited = self._in_flight is not None and self._in_flight.step.drafts.is_awaited
         if is_awaited:
             self._commit()
         step = scheduler.plan()

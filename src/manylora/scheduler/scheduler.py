@@ -256,6 +256,7 @@ class Scheduler:
         self, sequence: Sequence, spans: list[Span], budget: StepBudget
     ) -> CacheAdmission:
         """Start a sequence beside these spans, preempting the victims that the policy names."""
+        # A preempted sequence recomputes its tokens, so they must all be known.
         if sequence.num_in_flight or sequence in self._just_preempted:
             return CacheAdmission.FULL
         if not self._policy.may_join(sequence, spans):

@@ -49,7 +49,7 @@ class Speculator:
         self._most_tokens = min(limits.max_speculative_batch, limits.step_tokens)
         self._second_place = limits.max_speculative_batch
         self._acceptance = Acceptance()
-        self._head = HeadProposer(settings.head_tokens * limits.has_draft_head, self._acceptance)
+        self._head = HeadProposer(settings.head_tokens, self._acceptance)
         self._proposers: list[Proposer] = [LookupProposer(settings), self._head]
         self._has_head = limits.has_draft_head
         self._unscored: dict[Sequence, list[Proposal]] = {}
@@ -79,8 +79,10 @@ class Speculator:
             return decodes, NO_DRAFTS
 
         self._num_empty_searches = 0
+        if num_from_head:
+            is_awaited = True  # the next drafts come with this step's result
         first_kept = 0 if self._latest.first_kept else self._second_place
-        self._latest = Drafts(tokens, num_from_head, is_awaited or num_from_head > 0, first_kept)
+        self._latest = Drafts(tokens, num_from_head, is_awaited, first_kept)
         spans = [(sequence, 1 + len(tokens.get(sequence, ()))) for sequence in sequences]
         return spans, self._latest
 
@@ -115,10 +117,11 @@ class Speculator:
                 self._cache.keep_drafts(sequence)
             return
         start = len(sequence.tokens) - 1
-        sequence.num_tokens = start + accepted + 2
+        num_valid = 1 + accepted  # the span's first token is no draft
+        sequence.num_tokens = len(sequence.tokens) + num_valid
         if is_running:
-            sequence.num_scheduled = sequence.num_tokens - 1
-            self._cache.roll_back(sequence, Replay(sequence.row, start, 1 + accepted, first_kept))
+            sequence.num_scheduled = start + num_valid
+            self._cache.roll_back(sequence, Replay(sequence.row, start, num_valid, first_kept))
 
     def _best_proposal(self, sequence: Sequence, room: int) -> Proposal:
         self._score(sequence)
@@ -141,7 +144,7 @@ class Speculator:
     def _fit_to_grammars(self, proposals: dict[Sequence, Proposal], room: int) -> None:
         """Cut proposals to what grammars allow, and add what they force."""
         constrained = [each for each in proposals if each.matcher and _has_grammar(each)]
-        if not 0 < len(constrained) <= _MOST_GRAMMARS or not self._follow_grammars:
+        if not constrained or len(constrained) > _MOST_GRAMMARS or not self._follow_grammars:
             return
         for sequence in constrained:
             if self._acceptance.rate(sequence, proposals[sequence].source) < _LEAST_GUESS_RATE:
@@ -154,7 +157,8 @@ class Speculator:
             proposal = guess._replace(tokens=tokens, forced=forced)
             if tokens[:1] != guess.tokens[:1]:
                 # What ends a key is nearly sure, and what ends a string is not.
-                proposal = proposal._replace(source=_GRAMMAR._replace(name=f"grammar {tokens[:1]}"))
+                source = Source(f"grammar {tokens[:1]}", _GRAMMAR.prior)
+                proposal = proposal._replace(source=source)
                 self._unscored[sequence].append(proposal)
             proposals[sequence] = proposal
 
