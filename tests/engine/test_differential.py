@@ -67,7 +67,9 @@ async def test_a_round_on_the_gpu(seed, family, form, tmp_path):
         )
     ],
 )
-async def test_a_round_with_images(seed, family, tmp_path, monkeypatch):
+async def test_a_round_with_images(seed, family, tmp_path, monkeypatch, request):
+    if seed % 2:
+        request.getfixturevalue("always_drafting")
     # So little time makes an image's encoding last for several steps.
     monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(24, 1e9))
     played = ImageRound(seed, family, None, tmp_path)

@@ -141,6 +141,29 @@ def test_a_few_that_draft_cost_the_others_no_step_and_no_overlap(monkeypatch):
     assert engine.finished.keys() == {"x", "y"} and 200 < stats.accepted < stats.drafted
 
 
+class Budget:
+    def __init__(self, tokens):
+        self.num_free_tokens = tokens
+
+    def accept(self, token):
+        self.num_free_tokens = max(self.num_free_tokens - 1, 0)
+
+
+@pytest.mark.parametrize("budget", range(90, 97))
+def test_drafts_end_with_a_thinking_budget_while_others_are_in_flight(budget, monkeypatch):
+    """A budget forces only the first token that a span samples."""
+    propose_by(true_tokens, monkeypatch)
+    engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
+    request = Request(id="a", token_ids=[1], params=Sampling(max_tokens=120), adapter=None)
+    engine.scheduler.add(request, Budget(budget))
+    while not engine.finished:
+        engine.turn()
+        if engine.in_flight and engine.in_flight.step.plan.verifies:
+            plan = engine.in_flight.step.plan
+            assert plan.starts[0] + plan.counts[0] <= budget
+    assert engine.scheduler.stats().accepted > 60
+
+
 def test_drafts_that_always_fail_become_rare(monkeypatch):
     propose_by(lambda sequence, most: [99] * most, monkeypatch)
     engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
