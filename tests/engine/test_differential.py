@@ -5,7 +5,7 @@ import random
 import pytest
 
 from manylora.runner.backends.cpu import CpuBackend
-from manylora.scheduler.plan import PrefillBudget
+from manylora.scheduler.plan import Pool, PrefillBudget
 from manylora.scheduler.policy.fair_share import FairShare
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
@@ -25,6 +25,18 @@ def frequent_snapshots(monkeypatch):
     monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
 
 
+@pytest.fixture
+def many_drafts(always_drafting, monkeypatch):
+    """Drafts need a spare recurrent state, which so small a pool would never have."""
+    pages_for = Pool.pages_for
+
+    def more_states(pool, length):
+        return 5 if pool.recurrent else pages_for(pool, length)
+
+    monkeypatch.setattr(Pool, "pages_for", more_states)
+    monkeypatch.setattr("manylora.scheduler.drafts.speculator._LONGEST_SEARCH_PAUSE", 0)
+
+
 def many_rounds():
     rng = random.Random(0)
     families = GENERATING * 2 + ["llama"] * 20
@@ -39,7 +51,7 @@ def many_rounds():
 )
 async def test_a_round_on_the_cpu(seed, family, form, tmp_path, request):
     if seed % 2:  # so that swaps, pauses and preemptions meet drafts in flight
-        request.getfixturevalue("always_drafting")
+        request.getfixturevalue("many_drafts")
     played = Round(seed, family, form, tmp_path)
     await played.play()
     assert played.seen["preempted"]
@@ -69,7 +81,7 @@ async def test_a_round_on_the_gpu(seed, family, form, tmp_path):
 )
 async def test_a_round_with_images(seed, family, tmp_path, monkeypatch, request):
     if seed % 2:
-        request.getfixturevalue("always_drafting")
+        request.getfixturevalue("many_drafts")
     # So little time makes an image's encoding last for several steps.
     monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(24, 1e9))
     played = ImageRound(seed, family, None, tmp_path)

@@ -87,6 +87,7 @@ class Round:
             with await self._start_cramped(alone) as engine:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     asks = await self._storm(engine) + await self._check_shares(engine)
+                    asks.append(await self._repeat_alone(engine))
                     await self._check_nothing_is_held(engine)
                 stats = engine.stats
             self.seen.update(preempted=stats.preemptions, reused=stats.prefix_hits)
@@ -164,8 +165,9 @@ class Round:
             "max_num_batched_tokens": rng.choice([16, 48, 200]),
             "overlap": self.device != "cpu" or rng.random() < 0.7,
         }
-        method = rng.choice([None, "ngram", "suffix"])
-        settings["speculative_config"] = self._head_config or (method and {"method": method})
+        lookups = [None, {"method": "ngram", "prompt_lookup_min": 1}, {"method": "suffix"}]
+        lookup = rng.choice(lookups)
+        settings["speculative_config"] = self._head_config or lookup
         for nbytes in (int(2**14 * 1.4**power) for power in itertools.count()):
             settings["kv_cache_memory_bytes"] = nbytes
             try:
@@ -249,6 +251,13 @@ class Round:
                 ask.may_be_aborted |= mode == "abort"
             await engine.pause_generation(mode=mode)
             await engine.resume_generation()
+
+    async def _repeat_alone(self, engine):
+        """A storm may leave no room for drafts, and this request has it all."""
+        params = SamplingParams(max_tokens=24, seed=0, logprobs=1, logit_bias={40: 50, 41: 50})
+        ask = Ask({"prompt_token_ids": [40, 41] * 4}, params, 0, "a")
+        await self._send(engine, ask)
+        return ask
 
     # What must hold.
 
