@@ -24,11 +24,8 @@ def draft(proposer, sequence, most):
 
 
 def sequence(prompt, answer=(), chosen=None, **owner):
-    made = Sequence(
-        Request(id="", token_ids=prompt, params=Sampling(max_tokens=9), adapter=chosen, **owner),
-        0,
-        0,
-    )
+    params = Sampling(max_tokens=9)
+    made = Sequence(Request(id="", token_ids=prompt, params=params, adapter=chosen, **owner), 0, 0)
     made.tokens.extend(answer)
     return made
 
@@ -51,19 +48,15 @@ def test_no_match_or_draft_runs_into_an_image():
         images = [PromptImage(identity=b"", ranges=(each,), arrays={}) for each in ranges]
         return sequence(tokens, images=images)
 
-    ends_with_placeholders = [7, 7, 7, 1, 2, 3, 7, 7, 7]
-    assert draft(LookupProposer(NGRAM), sequence(ends_with_placeholders), 3) == [1, 2, 3]
-    assert (
-        draft(LookupProposer(NGRAM), with_images(ends_with_placeholders, (0, 3), (6, 9)), 3) == []
-    )
+    tokens = [7, 7, 7, 1, 2, 3, 7, 7, 7]
+    assert draft(LookupProposer(NGRAM), sequence(tokens), 3) == [1, 2, 3]
+    assert draft(LookupProposer(NGRAM), with_images(tokens, (0, 3), (6, 9)), 3) == []
     assert draft(LookupProposer(NGRAM), with_images([1, 2, 3, 7, 7, 9, 1, 2], (3, 5)), 3) == [3]
 
 
 def test_earlier_answers_and_acceptance_serve_their_own_adapter_tenant_and_salt_only():
-    drafter, own = (
-        LookupProposer(SUFFIX),
-        {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"},
-    )
+    drafter = LookupProposer(SUFFIX)
+    own = {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"}
     drafter.finish(sequence([1, 2, 3], [4, 5, 6, 7, 8], **own))
     assert draft(drafter, sequence([9, 2, 3], **own), 6) == [4, 5, 6, 7]
     assert draft(drafter, sequence([9, 3], [4, 5, 6], **own), 6) == [7, 8]
@@ -150,17 +143,15 @@ class Budget:
 
 
 @pytest.mark.parametrize("budget", range(90, 97))
-def test_drafts_end_with_a_thinking_budget_while_others_are_in_flight(budget, monkeypatch):
-    """A budget forces only the first token that a span samples."""
+def test_drafts_end_with_a_thinking_budget(budget, monkeypatch):
     propose_by(true_tokens, monkeypatch)
     engine = FakeEngine(LIMITS, random.Random(0), speculation=NGRAM)
-    request = Request(id="a", token_ids=[1], params=Sampling(max_tokens=120), adapter=None)
-    engine.scheduler.add(request, Budget(budget))
+    submit(engine, "a", 120)
+    engine.scheduler._sequences["a"].matcher = Budget(budget)
     while not engine.finished:
         engine.turn()
         if engine.in_flight and engine.in_flight.step.plan.verifies:
-            plan = engine.in_flight.step.plan
-            assert plan.starts[0] + plan.counts[0] <= budget
+            assert engine.in_flight.step.ending[0].num_scheduled <= budget
     assert engine.scheduler.stats().accepted > 60
 
 
