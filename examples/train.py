@@ -196,7 +196,7 @@ def train_chat(job, folder, steps, **lora):
     rng = random.Random(0)
     tokenizer = AutoTokenizer.from_pretrained(CHAT_BASE)
     base = AutoModelForCausalLM.from_pretrained(CHAT_BASE, dtype=torch.bfloat16)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=16, **lora))
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=1, lora_alpha=16, **lora))
 
     def answer_logits(count, testing=False):
         """Logits for the answers' tokens alone, which saves most of the head's work; those tokens;
@@ -267,7 +267,7 @@ def train_reranker(folder):
 
 JOBS = {
     "json": lambda folder: train_chat(
-        "json", folder, 160, target_modules=["o_proj"], layers_to_transform=list(range(6, 30))
+        "json", folder, 400, target_modules=["o_proj"], layers_to_transform=list(range(6, 30))
     ),
     "sql": lambda folder: train_chat("sql", folder, 400, target_modules=["v_proj"]),
     "current": train_reranker,

@@ -1,4 +1,4 @@
-"""Today's surface as lines of text, to compare with the records in `surface/`.
+"""Today's surface as lines of text, to compare with the records in `surface/`, which xz packs.
 
 The records hold only what the user docs and examples of a release show. At a release, add the
 lines of what its docs show for the first time.
@@ -11,6 +11,7 @@ import enum
 import importlib
 import inspect
 import json
+import lzma
 from pathlib import Path
 from unittest import mock
 
@@ -251,7 +252,7 @@ def pooling(base, folder):
 def recorded(name):
     """In a record, a line that ends in `*` is the start of each indented line below it."""
     lines = set()
-    for line in (RECORDS / f"{name}.txt").read_text().splitlines():
+    for line in lzma.decompress((RECORDS / f"{name}.txt.xz").read_bytes()).decode().splitlines():
         if line.endswith("*"):
             start = line.removesuffix("*")
         elif line.startswith("\t"):

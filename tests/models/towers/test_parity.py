@@ -160,7 +160,7 @@ def test_tritons_kernels_match_peft(name, padded, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in VISION_FAMILIES if name not in LIKE_ANOTHER])
+@pytest.mark.parametrize("name", VISION_FAMILIES)
 def test_matches_peft_in_bfloat16(name, tmp_path):
     def within(own):
         return own.mean() < BFLOAT16 and own.max() < SPREAD * BFLOAT16
