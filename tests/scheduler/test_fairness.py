@@ -149,6 +149,17 @@ def test_tenants_are_served_by_their_weights():
     assert engine.generated(heavy) / engine.generated(light) == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.parametrize("pages", [6, 14])
+def test_a_light_tenant_does_not_pay_for_its_preemptions(pages):
+    engine = Engine(pages=pages)
+    light = engine.send(16, prompt=16, max_tokens=20, tenant="light", weight=0.5)
+    heavy = engine.send(128, prompt=16, max_tokens=20, tenant="heavy", weight=4)
+    while engine.generated(heavy) < 64 * 20:
+        engine.turn()
+    assert engine.scheduler.stats().preemptions > 20
+    assert engine.generated(light) == pytest.approx(8 * 20, rel=0.15)
+
+
 def test_a_tenant_saves_up_no_credit_while_it_is_idle():
     engine = Engine()
     early = engine.send(800, tenant="early")

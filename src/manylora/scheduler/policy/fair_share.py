@@ -2,7 +2,7 @@
 
 A group is a tenant, or else a gateway's fairness id, or else an adapter. Its service is its tokens
 divided by its weight. A prompt is charged whole when it starts, and an answer token by token.
-A segment's cost counts as tokens.
+A segment's cost counts as tokens. What is computed again after a preemption is not charged again.
 
 Virtual time is the service that an even split would have given each group, as in the fair queuing
 of routers (WF2Q+). A group that returns is raised to it, so idling saves no credit. It rises with
@@ -86,6 +86,8 @@ class FairShare:
         self._longest_quiet_prompt = _QUIET_SHARE * limits.step_tokens
         self._groups: dict[object, _Group] = {}
         self._group_of: dict[Sequence, _Group] = {}
+        self._first_time_work: dict[Sequence, float] = {}
+        """How much of a started sequence's prompt was new at its last start or stop."""
         self._total_weight = 0.0
         self._busy_weight = 0.0
         """The weight of the groups that have a request, and so without the idle debtors."""
@@ -116,14 +118,17 @@ class FairShare:
 
     def on_start(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]
-        group.service += _work_left(sequence) / group.weight
+        work = self._new_part(sequence, _work_left(sequence))
+        self._first_time_work[sequence] = work
+        group.service += work / group.weight
         group.num_running += 1
 
     def on_stop(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]
         left = _work_left(sequence) - sequence.share_paid * _costs(sequence, 1)
-        if left > 1:  # refund the rest of its prompt
-            group.service -= left / group.weight
+        refund = self._new_part(sequence, left) if left > 1 else 0  # the rest of its prompt
+        self._first_time_work[sequence] = refund
+        group.service -= refund / group.weight
         group.num_running -= 1
         self._changed.add(group)
         if sequence.finished:
@@ -197,7 +202,7 @@ class FairShare:
             group = self._group_of[sequence]
             own_work = count + _costs(sequence, count)
             if group.waiting:
-                ahead = _work_left(sequence) - own_work + 1
+                ahead = self._new_part(sequence, _work_left(sequence) - own_work) + 1
                 entry_service = min(entry_service, group.service - ahead / group.weight)
             work += own_work
 
@@ -209,6 +214,10 @@ class FairShare:
         self._forget_paid_debts()
         self._kept_last_step_short = self._keeps_step_short
         self._keeps_step_short = False
+
+    def _new_part(self, sequence: Sequence, work_left: float) -> float:
+        """Return how much of the work left has not been done before."""
+        return min(work_left, self._first_time_work.get(sequence, math.inf))
 
     def _is_quiet(self, sequence: Sequence, num_tokens: int) -> bool:
         """Return whether this is a short prompt of a tenant that has few other requests."""
@@ -242,6 +251,7 @@ class FairShare:
 
     def _leave_group(self, sequence: Sequence) -> None:
         group = self._group_of.pop(sequence)
+        self._first_time_work.pop(sequence, None)
         if not self._group_of:  # with nobody left to be owed, all debts are void
             self._groups.clear()
             self._debtors.clear()
