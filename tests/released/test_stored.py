@@ -6,6 +6,7 @@ is opened in `tests/e2e/isolated/evaluation.py`.
 
 import contextlib
 import json
+import lzma
 import shutil
 import sqlite3
 from pathlib import Path
@@ -119,10 +120,9 @@ def test_a_bases_fingerprint_stays_the_same():
 
 @pytest.mark.parametrize("name", ["bench-offline.json", "bench-online.json"])
 def test_a_benchmark_result_is_drawn(name, tmp_path):
-    assert (
-        cli.main(["bench", "chart", str(STORED / name), "--output", str(tmp_path / "chart.svg")])
-        == 0
-    )
+    result = tmp_path / name
+    result.write_bytes(lzma.decompress((STORED / f"{name}.xz").read_bytes()))
+    assert cli.main(["bench", "chart", str(result), "--output", str(tmp_path / "chart.svg")]) == 0
     assert "manylora" in (tmp_path / "chart.svg").read_text()
 
 
@@ -150,9 +150,9 @@ def test_the_example_adapters_keep_their_answers():
 async def test_a_registry_opens_with_its_names_versions_audit_and_usage(state_home, tmp_path):
     """The folder's name is a part of the format. Its rows are kept as SQLite's own dump."""
     shutil.copytree(STORED / "registry", state_home / "manylora")
-    [dump] = state_home.glob("*/*/registry.sql")
-    with contextlib.closing(sqlite3.connect(dump.with_suffix(".sqlite"))) as connection:
-        connection.executescript(dump.read_text())
+    [dump] = state_home.glob("*/*/registry.sql.xz")
+    with contextlib.closing(sqlite3.connect(dump.with_name("registry.sqlite"))) as connection:
+        connection.executescript(lzma.decompress(dump.read_bytes()).decode())
     engine, cache = MixingEngine(), DiskCache(tmp_path)
     registry = open_registry(RegistrySettings(), "127.0.0.1:8000", "org/base", cache)
     catalog = Catalog(engine, lambda *_: None, base_names=["base"], cache=cache)
