@@ -237,6 +237,12 @@ def test_a_base_that_is_quantized_as_it_loads(base, rslora, check, method):
     assert f"{method} weights" in report["notes"][0]
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.001), ("bfloat16", 0.3)])
+def test_fp8_has_room_for_rounded_activations(base, rslora, check, dtype, tolerance):
+    report = check(base, rslora.folder, "--quantization", "fp8", "--dtype", dtype)
+    assert (report["verdict"], report["tolerance"]) == ("ok", tolerance)
+
+
 def test_a_quantized_checkpoint(check, tmp_path):
     shutil.copytree(quantized.CHECKPOINTS / "gptq-desc-act", folder := tmp_path / "base")
     letters = Tokenizer(

@@ -20,6 +20,8 @@ from manylora.sources import fetch_adapter, identify
 
 _FLOAT32_TOLERANCE = 0.001
 _HALF_TOLERANCES = MappingProxyType({"generate": 0.15, "classify": 0.1, "embed": 0.05})
+_FP8_FACTOR = 2
+"""Rounding activations to FP8 alone moves SmolLM2-135M's logprobs by 0.11 to 0.14."""
 _NOISE = 2e-5
 """Below this, two float32 results are the same."""
 
@@ -64,21 +66,13 @@ def check(
         )
         return report
 
-    # A running server has usually taken the GPU's memory.
-    device = (
-        args.device
-        if args.device != "auto"
-        else "cuda"
-        if torch.cuda.is_available() and not server
-        else "cpu"
-    )
+    device = args.device
+    if device == "auto":
+        # A running server has usually taken the GPU's memory.
+        device = "cuda" if torch.cuda.is_available() and not server else "cpu"
     references = ask_references(case, measured.probes, device, reference_dtype)
     if tolerance is None:
-        tolerance = (
-            _FLOAT32_TOLERANCE
-            if measured.dtype == reference_dtype == "float32"
-            else _HALF_TOLERANCES[task]
-        )
+        tolerance = _default_tolerance(case, measured.dtype, reference_dtype)
     report.tolerance = tolerance
     answers = measured.answers
     if shown:
@@ -110,6 +104,15 @@ def check(
         report.verdict = "ignored"
         report.summary = "the server says that its base model answered."
     return report
+
+
+def _default_tolerance(case: Case, dtype: str, reference_dtype: str) -> float:
+    if dtype == reference_dtype == "float32":
+        return _FLOAT32_TOLERANCE
+    tolerance = _HALF_TOLERANCES[case.base.task]
+    if case.base.quantization == "fp8" and dtype != "float32":
+        tolerance *= _FP8_FACTOR
+    return tolerance
 
 
 def _part(references: References, inputs: slice) -> References:
