@@ -7,6 +7,8 @@ import tomllib
 import pytest
 import yaml
 
+from manylora.models.loading.families import _BY_MODEL_TYPE
+from manylora.models.loading.towers import _TOWERS
 from tests.docs import flags, pages
 
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=pages.page_name)
@@ -19,6 +21,16 @@ SOURCE = pages.ROOT / "src/manylora"
 def test_the_reference_of_flags_is_current():
     message = "docs/reference/cli.md is stale. Run: python -m tests.docs.flags"
     assert pages.read(flags.PAGE) == flags.render(), message
+
+
+def test_the_reference_of_models_names_every_family_and_tower():
+    page = pages.read(pages.DOCS / "reference/models.md")
+    for heading, table in ("Families", _BY_MODEL_TYPE), ("Vision towers", _TOWERS):
+        rows = re.findall(r"^\|.*", page.split(f"## {heading}")[1].split("\n## ")[0], re.M)
+        named = set(re.findall(r"`([a-z][\w-]+)`", "".join(rows)))
+        # Kimi's config names DeepSeek's architecture.
+        assert named - set(table) <= {"model_type", "forward", "kimi_k2"}
+        assert {re.sub("_(text|moe)$", "", name) for name in set(table) - named} - named == set()
 
 
 @each_page
