@@ -86,7 +86,10 @@ class Round:
         with self._start(device="cpu", dtype="float32", enable_prefix_caching=False) as alone:
             with await self._start_cramped(alone) as engine:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    asks = await self._storm(engine) + await self._check_shares(engine)
+                    asks = await self._storm(engine)
+                    while not engine.stats.preemptions:  # a fast engine may outrun the arrivals
+                        asks += await self._storm(engine)
+                    asks += await self._check_shares(engine)
                     asks.append(await self._repeat_alone(engine))
                     await self._check_nothing_is_held(engine)
                 stats = engine.stats

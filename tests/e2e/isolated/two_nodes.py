@@ -2,6 +2,7 @@
 our code.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -187,6 +188,18 @@ def test_a_worker_killed_midway_loses_nothing_and_comes_back(fleet):
 @pytest.mark.slow
 def test_a_node_lost_midway_loses_nothing(fleet):
     losses = len(fleet.log.find("unfinished requests go on elsewhere"))
-    interrupted_batch(fleet, fleet.remove_node)
+
+    def lose_node():
+        """Ray takes longer to lose a node than the batch would take to end."""
+        workers = list(fleet.log.workers().values())
+        for worker in workers:
+            os.kill(worker, signal.SIGSTOP)
+        fleet.remove_node()
+        wait_until(lambda: len(fleet.log.find("unfinished requests go on elsewhere")) > losses)
+        for worker in workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker, signal.SIGCONT)
+
+    interrupted_batch(fleet, lose_node)
     assert len(fleet.log.find("unfinished requests go on elsewhere")) == losses + 1
     check_answers(fleet, [None, *fleet.loras], count=1)
