@@ -89,7 +89,7 @@ def _finish(args: argparse.Namespace, recorder: Recorder) -> None:
 
 
 def _listing(workloads: Sequence[Workload]) -> str:
-    lines = "\n".join(f"  {workload.name:14}{workload.summary}" for workload in workloads)
+    lines = "\n".join(f"  {workload.name:16}{workload.summary}" for workload in workloads)
     return f"workloads:\n{lines}\n\nbuilt-in shapes, with random weights:\n  {', '.join(SHAPES)}"
 
 
@@ -158,7 +158,7 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="default: the cpu- ones on a CPU, the others but moe- on a GPU",
+        help="default: the cpu- ones on a CPU, solo to loading on a GPU",
     )
     add("--model", help="a shape, folder or Hub id in place of the workloads' generator")
     add("--reranker", help="a shape, folder or Hub id in place of the workloads' reranker")
