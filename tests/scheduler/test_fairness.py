@@ -160,6 +160,16 @@ def test_a_light_tenant_does_not_pay_for_its_preemptions(pages):
     assert engine.generated(light) == pytest.approx(8 * 20, rel=0.15)
 
 
+def test_a_tenants_preemptions_earn_it_no_credit_against_newcomers():
+    engine = Engine(pages=40, overlap=False)
+    engine.send(64, prompt=16, max_tokens=100, tenant="hog")
+    engine.send(400, prompt=100, max_tokens=1, tenant="hog")
+    turns(engine, 1000)
+    assert engine.scheduler.stats().preemptions > 20
+    for name in "abcdef":  # some arrive after a step in which the hog had no part
+        assert engine.steps_to_first_token(*engine.send(max_tokens=1, tenant=name)) == 1
+
+
 def test_a_tenant_saves_up_no_credit_while_it_is_idle():
     engine = Engine()
     early = engine.send(800, tenant="early")

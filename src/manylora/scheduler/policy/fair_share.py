@@ -6,7 +6,7 @@ A segment's cost counts as tokens. What is computed again after a preemption is 
 
 Virtual time is the service that an even split would have given each group, as in the fair queuing
 of routers (WF2Q+). A group that returns is raised to it, so idling saves no credit. It rises with
-every step, so a group that is not served becomes the least served.
+all new work, so a group that is not served becomes the least served.
 """
 
 import heapq
@@ -126,7 +126,9 @@ class FairShare:
     def on_stop(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]
         left = _work_left(sequence) - sequence.share_paid * _costs(sequence, 1)
-        refund = self._new_part(sequence, left) if left > 1 else 0  # the rest of its prompt
+        refund = 0.0
+        if left > 1:  # the rest of its prompt
+            refund = self._new_part(sequence, left)
         self._first_time_work[sequence] = refund
         group.service -= refund / group.weight
         group.num_running -= 1
@@ -200,11 +202,12 @@ class FairShare:
             work += count
         for sequence, count in prompts:
             group = self._group_of[sequence]
-            own_work = count + _costs(sequence, count)
+            left = _work_left(sequence)
+            prepaid = self._new_part(sequence, left - count - _costs(sequence, count))
             if group.waiting:
-                ahead = self._new_part(sequence, _work_left(sequence) - own_work) + 1
-                entry_service = min(entry_service, group.service - ahead / group.weight)
-            work += own_work
+                entry_service = min(entry_service, group.service - (prepaid + 1) / group.weight)
+            # Work that is free would carry virtual time ever further ahead of every group.
+            work += self._new_part(sequence, left) - prepaid
 
         # Debtors count for half at most, or a crowd that never returns would stop virtual time.
         self._virtual_time += work / min(self._total_weight, 2 * self._busy_weight)
