@@ -97,6 +97,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert reader.num_run > 0
 
 
+@pytest.mark.parametrize("name", ["sql", "json"])
+def test_the_guide_to_releasing_has_the_examples_digests(name):
+    digest = identify("", pages.ROOT / "examples/adapters" / name).digest
+    assert f"@{digest[:12]}" in pages.read(RELEASING)
+
+
 @pytest.mark.slow
 def test_a_release_ends_as_its_guide_says(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(pages.ROOT / "src"), prepend=os.pathsep)
