@@ -220,26 +220,13 @@ def test_odd_mixes_of_valid_fields_get_an_answer_or_a_refusal(server):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "schemathesis.cli",
-        "run",
-        f"{server.url}/openapi.json",
-        "--seed",
-        "0",
-    ]
-    command += [
-        "--checks",
-        "not_a_server_error",
-        "--phases",
-        "fuzzing",
-        "--max-examples",
-        "8",
-        "--exclude-path",
-        "/pause",
-    ]
+    script = """import schemathesis.cli
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
+schemathesis.cli.schemathesis()"""
+    command = [sys.executable, "-c", script, "run", f"{server.url}/openapi.json", "--seed", "0"]
+    command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "8"]
     command += ["--header", f"Authorization: Bearer {server.api_key}", "--request-timeout", "300"]
+    command += ["--exclude-path", "/pause"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in server.log()
