@@ -11,14 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.console import (
-    column,
-    look,
-    press,
-    sign_in,
-    signed_in,
-    visit,
-)
+from tests.support.console import column, look, press, sign_in, signed_in, visit
 from tests.support.server import serve, wait_until
 from tests.support.tenant_fleet import ask, route
 

@@ -76,13 +76,7 @@ class Bench:
                     for entry in (entries or {}).values()
                 )
                 rank = int(rows[:, Field.RANK].max())
-                layout = Layout(
-                    table=rows,
-                    rank=rank,
-                    extras=extras,
-                    attachments={},
-                    settings=None,
-                )
+                layout = Layout(table=rows, rank=rank, extras=extras, attachments={}, settings=None)
                 if any(
                     Field.INDEX in entry and Field.ROWS not in entry
                     for entry in (entries or {}).values()

@@ -5,14 +5,7 @@ import re
 
 import pytest
 
-from manylora.errors import (
-    AdapterError,
-    Detail,
-    ErrorText,
-    Name,
-    OverloadedError,
-    Place,
-)
+from manylora.errors import AdapterError, Detail, ErrorText, Name, OverloadedError, Place
 from manylora.http.admission import RESERVED_REQUESTS, Gate
 from manylora.http.errors import word
 from manylora.http.routes import Access, access_of

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from manylora.api.llm import LLM
+from manylora.check import ENGINE_SETTINGS
 from manylora.check.case import Case
 from manylora.check.images import ImageProbe
 from manylora.check.probes import NEW_TOKENS, Answers, Probes
@@ -21,19 +22,6 @@ from manylora.http.identity import ADAPTER_HEADER, parse_identity
 _TIMEOUT_SECONDS = 600
 _MARKUP_TOKENS = 8
 """Room for the tokens that open and close a picture."""
-_ENGINE_SETTINGS = (
-    "runner",
-    "convert",
-    "hf_overrides",
-    "trust_remote_code",
-    "dtype",
-    "quantization",
-    "quantize_experts",
-    "original_model",
-    "ignore_rescaling",
-    "device",
-    "max_adapter_bytes",
-)
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ class Measured:
 
 
 def ask_engine(case: Case, probes: Probes) -> Measured:
-    settings: dict[str, Any] = {name: getattr(case.args, name) for name in _ENGINE_SETTINGS}
+    settings: dict[str, Any] = {name: getattr(case.args, name) for name in ENGINE_SETTINGS}
     if probes.token_ids:
         settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
     if probes.token_ids and probes.image:
@@ -61,7 +49,7 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
         "lora_request": LoRARequest(case.ref.name, 1, case.ref.path),
         "use_tqdm": False,
     }
-    with LLM(case.args.model, revision=case.args.revision, max_num_seqs=8, **settings) as llm:
+    with LLM(case.args.model, max_num_seqs=8, **settings) as llm:
         dtype = llm.llm_engine.info.dtype
         if case.base.task != "generate":
             raw = PoolingParams(use_activation=False if case.base.task == "classify" else None)

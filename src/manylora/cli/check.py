@@ -7,25 +7,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from manylora.check import ENGINE_SETTINGS
 from manylora.config.args import EngineArgs
 from manylora.config.flags import parse_object
 from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ManyloraError
-
-_ENGINE_FLAGS = (
-    "revision",
-    "runner",
-    "convert",
-    "hf_overrides",
-    "trust_remote_code",
-    "dtype",
-    "quantization",
-    "quantize_experts",
-    "original_model",
-    "ignore_rescaling",
-    "device",
-    "max_adapter_bytes",
-)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -48,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    settings = {name: getattr(flags, name) for name in _ENGINE_FLAGS}
+    settings = {name: getattr(flags, name) for name in ENGINE_SETTINGS}
     args = EngineArgs(
         flags.base, **settings | {"hf_overrides": parse_object(flags.hf_overrides)}
     ).resolved()

@@ -94,8 +94,7 @@ QUICK_FAMILIES += [("qwen4", "generate"), ("bert", "classify"), ("modernbert", "
 
 @forked
 @pytest.mark.parametrize(
-    ("name", "task"),
-    [quick_if((name, task) in QUICK_FAMILIES, name, task) for name, task in CASES],
+    ("name", "task"), [quick_if((name, task) in QUICK_FAMILIES, name, task) for name, task in CASES]
 )
 def test_every_family(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
