@@ -70,7 +70,8 @@ def test_forms_match(moe, trained, family, forms):
 def test_ranks_match_one(moe, trained, family, ranks):
     adapters, tokens = [trained(family, form) for form in FEW], []
     for size in 1, ranks:
-        with Driver(moe(family), device="cpu", tensor_parallel_size=size) as driver:
+        settings = {"tensor_parallel_size": size, "language_model_only": True}
+        with Driver(moe(family), device="cpu", **settings) as driver:
             tokens.append(compare(driver, moe(family), adapters, max_tokens=3))
     assert tokens[0] == tokens[1]
 
