@@ -88,7 +88,9 @@ def test_check_takes_the_family(name, tmp_path, capsys):
         else save_base(name, "generate", tmp_path / "base")
     )
     byte_tokenizer().save_pretrained(base)
-    save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
+    # These bases have no processor files, without which a tower's LoRA cannot be checked.
+    targets = {"target_modules": "all-linear", "exclude_modules": r".*(visual|vision|modal).*"}
+    save_trained(base, "generate", tmp_path / "adapter", 0, **targets)
     capsys.readouterr()
     status = main(["check", str(base), str(tmp_path / "adapter"), "--json", "--device", "cpu"])
     report = json.loads(capsys.readouterr().out)
