@@ -78,8 +78,7 @@ def train(folder):
             )
             labels = inputs["input_ids"].clone()
             labels[:, : -len(processor.tokenizer.tokenize(reply))] = -100
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = model(**inputs, labels=labels).loss / len(ANGLES)
+            loss = model(**inputs, labels=labels).loss / len(ANGLES)
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
