@@ -45,6 +45,15 @@ def test_ngram_embeddings_are_refused_by_name(tmp_path):
         Driver(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "missing"), [("lfm2_moe", "layer_types"), ("qwen4_exp_text", "indexer_n_heads")]
+)
+def test_a_setting_without_a_default_is_asked_for(model_type, missing, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(ConfigError, match=f"lacks {missing}"):
+        Driver(tmp_path, device="cpu", runner="generate")
+
+
 def test_a_family_that_transformers_lacks_asks_for_a_newer_one(tmp_path, monkeypatch):
     config = {"model_type": "lfm3", "architectures": ["Lfm3ForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))

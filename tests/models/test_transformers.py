@@ -38,6 +38,14 @@ TRIED = {
     "olmoe": {},
     "opt": {"init_std": 0.1},
 }
+_LATENT = {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+_LATENT |= {"qk_rope_head_dim": 16}
+NEEDED = {
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "youtu"], _LATENT),
+    "granitemoehybrid": TRIED["granitemoehybrid"] | {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+}
+"""The defaults of these types lack a setting, or disagree with the smaller sizes."""
 
 
 def save_shrunk(model_type, folder, **settings):
@@ -229,8 +237,9 @@ def test_experts_and_their_router_take_adapters(tmp_path):
 
 def try_model_type(model_type, root):
     """Whether it is served. It must then match PEFT."""
+    settings = NEEDED.get(model_type, {})
     try:
-        config = shrunk_config(model_type)
+        config = shrunk_config(model_type, **settings)
     except Exception:
         # Some cannot be made without further settings. The bare type must then be refused.
         config = None
@@ -240,9 +249,8 @@ def try_model_type(model_type, root):
     )
     try:
         read_model_spec(EngineConfig(model=str(root / "config"), runner="generate"))
-        driver = Driver(
-            base := save_shrunk(model_type, root / "base"), device="cpu", max_num_batched_tokens=23
-        )
+        base = save_shrunk(model_type, root / "base", **settings)
+        driver = Driver(base, device="cpu", max_num_batched_tokens=23)
     except ConfigError as error:
         print(f"{model_type} is refused: {error}")
         return False
@@ -254,6 +262,8 @@ def try_model_type(model_type, root):
             for name, module in plain.named_modules()
             if isinstance(module, linear) and name != "lm_head"
         ]
+        if model_type == "nemotron_h":  # PEFT refuses Mamba's out_proj there
+            targets = [name for name in targets if not name.endswith("out_proj")]
         adapted = save_trained(
             base, "generate", root / "adapter", 0, r=4, **with_experts(plain, targets)
         )

@@ -111,6 +111,16 @@ class Model(nn.Module):
         )
 
 
+def require_given(config: Any, *names: str) -> None:
+    """Refuse a config that lacks settings for which transformers has no default."""
+    missing = [name for name in names if getattr(config, name, None) is None]
+    if missing:
+        raise ConfigError(
+            f"config.json lacks {', '.join(missing)}, which {config.model_type} needs. "
+            "Take the file from the model as it was published."
+        )
+
+
 def require(config: Any, **implemented: Any) -> None:
     """Refuse a config that sets one of these options to any other value."""
     for name, value in implemented.items():

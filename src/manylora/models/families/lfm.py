@@ -23,7 +23,7 @@ from manylora.layers import (
 )
 from manylora.layers.convolution import Convolution
 from manylora.models.families.llama import Llama, SelfAttention, Traits, attention_heads, run_blocks
-from manylora.models.model import require
+from manylora.models.model import require, require_given
 
 
 class ShortConvolution(nn.Module):
@@ -185,6 +185,7 @@ class Lfm2(Llama):
 
     def _traits(self, config: Any) -> Traits:
         require(config, is_causal=True)
+        require_given(config, "layer_types")
         return Traits(activation="silu")
 
     def _stack(self, config: Any, traits: Traits) -> nn.Module:

@@ -14,6 +14,7 @@ from manylora.layers.streams import Streams
 from manylora.models.families.llama import FeedForward, SelfAttention, Traits, attention_heads
 from manylora.models.families.moe import MixtureWithSharedExpert
 from manylora.models.families.qwen3_5 import GatedDeltaNet, Qwen3_5
+from manylora.models.model import require_given
 
 
 def _norm(width: int, config: Any) -> RMSNorm:
@@ -23,6 +24,7 @@ def _norm(width: int, config: Any) -> RMSNorm:
 class Indexer(nn.Module):
     def __init__(self, config: Any, rotary: Rotary) -> None:
         super().__init__()
+        require_given(config, "indexer_n_heads")  # transformers then checks the indexer's others
         heads = Heads(config.indexer_n_heads, 1, config.indexer_head_dim)
         width = (heads.count + 1) * heads.size
         self.index_qk_proj = Linear(config.hidden_size, width, quantize=False)
