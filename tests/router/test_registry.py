@@ -155,6 +155,29 @@ async def test_a_change_on_one_replica_reaches_the_other(replicas, tiny_adapters
             assert served_by(first, name) == 404
 
 
+@pytest.mark.parametrize("undone", ["load", "unload"])
+async def test_a_change_that_a_replica_undoes_between_two_listings_is_found(
+    replicas, tiny_adapters, digests, undone
+):
+    first, other = replicas
+    name = f"undone-{undone}"
+    path = str(tiny_adapters["a"])
+    async with router_for(replicas, listing_interval=3600) as router:
+        watched = router.fleet.replicas[first.url]
+        await change(router, name, lora_path=path)
+        if undone == "unload":
+            await router.fleet.try_relist(watched)
+            assert (await router.http.delete(f"/v1/adapters/{name}")).ok
+        await eventually(lambda: router.fleet.alignment.is_idle)
+        if undone == "unload":
+            first.post("/v1/load_lora_adapter", lora_name=name, lora_path=path)
+        else:
+            first.http.delete(f"/v1/adapters/{name}")
+        await router.fleet.try_relist(watched)
+        expected = digests["a"] if undone == "unload" else 404
+        await eventually(lambda: served_by(other, name) == expected)
+
+
 async def test_a_router_that_starts_first_finds_the_change_that_it_was_killed_in(
     replicas, upload, digests, tiny_adapters, tmp_path, monkeypatch
 ):

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from manylora.catalog.keyed_queue import KeyedQueue
 from manylora.errors import ManyloraError
@@ -81,14 +81,19 @@ class Alignment:
         replica.has_work.set()
 
     def notice(self, replica: Replica, names: Iterable[str]) -> None:
-        """Look into the names whose entries have changed in a running replica's listing."""
+        """Look into the names whose entries have changed in a running replica's listing.
+
+        So too those that were exchanged: if one was changed back since, its entry is as before.
+        """
+        exchanged = replica.exchanged
+        replica.exchanged = set()
         if replica.is_plain:
             for record in self._registry.index:
                 is_settled = changed_at(record) and record.name not in self._changing
                 if is_settled and not self._agrees(replica, record):
                     replica.hold(record.name)
             return
-        for name in names:
+        for name in chain(names, exchanged):
             record = self._registry.index.record(name)
             entry = replica.listing.adapters.get(name)
             is_ours = changed_at(record) or (entry and entry.origin == "runtime")
@@ -151,6 +156,7 @@ class Alignment:
         if has_news(self._registry.index, Offer(theirs)):
             replica.owed.pop(name, None)  # it is ahead, and serves even if the router cannot follow
             await copies.pull(self._registry, replica, Offer(theirs), self._max_bytes)
+        replica.exchanged.add(name)
         return theirs
 
     async def _try(self, replica: Replica, name: str) -> str | None:
