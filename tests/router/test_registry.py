@@ -155,27 +155,22 @@ async def test_a_change_on_one_replica_reaches_the_other(replicas, tiny_adapters
             assert served_by(first, name) == 404
 
 
-@pytest.mark.parametrize("undone", ["load", "unload"])
-async def test_a_change_that_a_replica_undoes_between_two_listings_is_found(
-    replicas, tiny_adapters, digests, undone
+@pytest.mark.parametrize("swaps", [False, True])
+async def test_an_unload_on_a_replica_before_its_next_listing_stands(
+    replicas, tiny_adapters, swaps
 ):
     first, other = replicas
-    name = f"undone-{undone}"
-    path = str(tiny_adapters["a"])
+    name = f"undone-{swaps}"
     async with router_for(replicas, listing_interval=3600) as router:
-        watched = router.fleet.replicas[first.url]
-        await change(router, name, lora_path=path)
-        if undone == "unload":
-            await router.fleet.try_relist(watched)
-            assert (await router.http.delete(f"/v1/adapters/{name}")).ok
+        await change(router, name, lora_path=str(tiny_adapters["a"]))
         await eventually(lambda: router.fleet.alignment.is_idle)
-        if undone == "unload":
-            first.post("/v1/load_lora_adapter", lora_name=name, lora_path=path)
-        else:
-            first.http.delete(f"/v1/adapters/{name}")
-        await router.fleet.try_relist(watched)
-        expected = digests["a"] if undone == "unload" else 404
-        await eventually(lambda: served_by(other, name) == expected)
+        if swaps:
+            swap = {"lora_path": str(tiny_adapters["b"]), "load_inplace": True}
+            assert first.post("/v1/load_lora_adapter", lora_name=name, **swap).is_success
+        assert first.http.delete(f"/v1/adapters/{name}").is_success
+        await router.fleet.try_relist(router.knows(first))
+        await eventually(lambda: served_by(other, name) == 404)
+        assert served_by(first, name) == 404
 
 
 async def test_a_router_that_starts_first_finds_the_change_that_it_was_killed_in(

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from manylora.router import plain
 from manylora.router.replica import Unavailable
 from manylora.sources.identity import identify
 from tests.support.replicas import FakeReplica, eventually, router_for, running
@@ -31,6 +32,22 @@ async def restart(router, replica):
 
 async def alias(router, name, weights):
     return await router.post("/v1/load_lora_adapter", lora_name=name, alias=weights)
+
+
+async def test_a_swap_that_is_undone_at_once_on_a_replica_is_made_again(pair, monkeypatch):
+    align = plain.align
+
+    async def align_and_undo(registry, replica, name):
+        await align(registry, replica, name)
+        if replica.url == pair[0].url:
+            pair[0].adapters[name] = "/v1", "runtime"
+            monkeypatch.undo()
+
+    async with router_for(pair) as router:
+        await router.load("sql", "/v1")
+        monkeypatch.setattr(plain, "align", align_and_undo)
+        assert (await router.load("sql", "/v2", load_inplace=True)).status == 200
+        await eventually(lambda: paths(pair[0])["sql"] == "/v2")
 
 
 async def test_loads_swaps_and_unloads_reach_every_replica(pair):

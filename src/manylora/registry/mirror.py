@@ -27,6 +27,7 @@ from manylora.tenancy.caller import OPERATOR, Caller
 _ROW_SECONDS = 600
 """How long files that have arrived wait for the copy that names them."""
 _LOOK_SECONDS = 0.1
+_AUDIT_ROWS = 1000
 
 
 class NameCopy(msgspec.Struct, frozen=True):
@@ -135,12 +136,14 @@ async def _later_unload(registry: Registry, theirs: NameRecord) -> Offer | None:
     is_change = theirs.is_served and changed_at(theirs)
     if not is_change or not registry.index.record(theirs.name).is_empty:
         return None
-    for last in await registry.audit(OPERATOR, name=theirs.name, limit=1):
-        if last.after is None and last.before == theirs.pointer and last.time > theirs.updated_at:
-            return Offer(
-                NameCopy(NameRecord(theirs.name, author=last.author, updated_at=last.time))
-            )
-    return None
+    trail = await registry.audit(OPERATOR, name=theirs.name, limit=_AUDIT_ROWS)
+    later = [row for row in trail if row.time > theirs.updated_at]
+    # A server that never had their version may only have started without a --lora-modules entry.
+    had_theirs = any(row.before == theirs.pointer for row in later)
+    if not had_theirs or later[0].after is not None:
+        return None
+    unloaded = NameRecord(theirs.name, author=later[0].author, updated_at=later[0].time)
+    return Offer(NameCopy(unloaded))
 
 
 def _release_once_named(registry: Registry, digest: str, deadline: float) -> None:

@@ -63,6 +63,7 @@ class Alignment:
         finally:
             self._changing.remove(name)
             for replica in self._replicas.values():
+                replica.to_recheck.add(name)
                 if name in replica.doubtful:
                     replica.has_work.set()
 
@@ -81,19 +82,16 @@ class Alignment:
         replica.has_work.set()
 
     def notice(self, replica: Replica, names: Iterable[str]) -> None:
-        """Look into the names whose entries have changed in a running replica's listing.
-
-        So too those that were exchanged: if one was changed back since, its entry is as before.
-        """
-        exchanged = replica.exchanged
-        replica.exchanged = set()
+        """Look into the names that changed in a replica's listing, and those to be rechecked."""
+        to_recheck = replica.to_recheck
+        replica.to_recheck = set()
         if replica.is_plain:
             for record in self._registry.index:
                 is_settled = changed_at(record) and record.name not in self._changing
                 if is_settled and not self._agrees(replica, record):
                     replica.hold(record.name)
             return
-        for name in chain(names, exchanged):
+        for name in chain(names, to_recheck):
             record = self._registry.index.record(name)
             entry = replica.listing.adapters.get(name)
             is_ours = changed_at(record) or (entry and entry.origin == "runtime")
@@ -156,7 +154,7 @@ class Alignment:
         if has_news(self._registry.index, Offer(theirs)):
             replica.owed.pop(name, None)  # it is ahead, and serves even if the router cannot follow
             await copies.pull(self._registry, replica, Offer(theirs), self._max_bytes)
-        replica.exchanged.add(name)
+        replica.to_recheck.add(name)
         return theirs
 
     async def _try(self, replica: Replica, name: str) -> str | None:

@@ -453,7 +453,7 @@ class Fleet:
             replica.lacks.clear()
             if not replica.up and replica.url not in self._owed_resumes:
                 self._admit(replica)
-            elif changed or replica.exchanged:
+            elif changed or replica.to_recheck:
                 self.alignment.notice(replica, changed)
             for name in self.directory.disputed.intersection(changed):
                 sides = self._sides(name)

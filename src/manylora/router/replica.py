@@ -86,8 +86,8 @@ class Replica:
         """Names that it gets no requests for. True: not until it has also loaded the adapter."""
         self.doubtful: dict[str, None] = {}
         """Names to compare with the registry, in order. They include those that it is owed."""
-        self.exchanged: set[str] = set()
-        """Names whose records it has exchanged with the router since its last listing."""
+        self.to_recheck: set[str] = set()
+        """Names sent to it since its last listing. Were one undone, the next would not differ."""
         self.has_work = asyncio.Event()
         self.undo: dict[str, NameCopy] = {}
         """What it had before each change that it may have made, but the registry has not."""
