@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import shutil
+import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -79,6 +81,15 @@ async def test_an_outage_and_a_crash_lose_nothing_and_count_nothing_twice(
         [row] = await second.read(UsageFilter())
         assert (row.requests, row.prompt_tokens, row.completion_tokens) == (4, 40, 4)
     assert not spooled(tmp_path / "crashed")
+
+
+async def test_a_stop_in_an_outage_spools_what_still_waits_for_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(usage_rows, "write_totals", Mock(side_effect=UnavailableError("away")))
+    async with writer(tmp_path) as log:
+        log._spool_thread.submit(time.sleep, 0.5)
+        log.add("acme", "sql", "d1", 10, 0, 1)
+        await eventually(lambda: not log._spool_is_behind)
+    assert '"requests":1' in spooled(tmp_path)
 
 
 async def test_a_clock_that_goes_back_over_midnight_loses_nothing(tmp_path):

@@ -139,8 +139,12 @@ class UsageLog:
             return
         self._spool_is_behind = False
         totals = list(self._unwritten.values())
-        if not await _run(self._spool_thread, self._spool.replace, totals):
-            self._spool_is_behind = True
+        is_spooled = False
+        try:
+            is_spooled = await _run(self._spool_thread, self._spool.replace, totals)
+        finally:
+            if not is_spooled:  # it failed, or a stop cancelled it
+                self._spool_is_behind = True
 
     async def _keep_writing(self) -> None:
         is_away = False
