@@ -163,6 +163,8 @@ def pack(
         tilings = _HOPPER_TILINGS
     elif dtype == torch.float32:
         tilings = _FLOAT32_TILINGS
+    elif group == _HALF_TILE and 100 <= device_info.capability < 120:
+        tilings = _TILINGS[:-1]  # the last would overflow Blackwell's tensor memory
     return PackedWeight(
         shape=shape,
         dtype=dtype,
