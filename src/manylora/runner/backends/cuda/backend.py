@@ -129,7 +129,7 @@ class GpuBackend:
     ) -> int:
         allocated_before = torch.cuda.memory_allocated(self.device)
         self._steps = Steps(model, rows, empty_arena, limits)
-        self._warm_up(limits, self._launch_every_kernel)
+        self._compile(limits, self._launch_every_kernel)
         torch.cuda.reset_peak_memory_stats(self.device)
 
         # The graphs' memory, as a multiple of the largest step's.
@@ -158,7 +158,7 @@ class GpuBackend:
         example_images: StepImages | None = None,
     ) -> None:
         self._steps = Steps(model, rows, arena, limits)
-        self._warm_up(limits, self._launch_every_kernel)
+        self._warm_up(limits, self._launch_every_kernel)  # `working_bytes` has compiled them
         # PyTorch and cuBLAS load a kernel at its first use, and wait for the whole device to do so.
         if limits.readout is Readout.LAST_TOKEN:
             hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
@@ -184,6 +184,7 @@ class GpuBackend:
         self._beside.append(backend)
         backend._steps = Steps(model, rows, arena, replace(limits, max_speculative_batch=0))
         if self.asynchronous:
+            backend._compile(limits, backend._launch_every_step)
             backend._warm_up(limits, backend._launch_every_step)
         if self.asynchronous and not self._eager:
             small = min(limits.step_tokens, limits.max_speculative_batch)
@@ -198,16 +199,19 @@ class GpuBackend:
     def prefill_budget(self) -> PrefillBudget | None:
         return measure_prefill_budget(self._steps) if self.asynchronous else None
 
-    def _warm_up(self, limits: Limits, launch_all: Callable[[Launch], object]) -> None:
-        """Compile every kernel that a step can need, many at once, and then launch each."""
-        steps = self._steps
+    def _compile(self, limits: Limits, launch_all: Callable[[Launch], object]) -> None:
+        """Compile every kernel that a step can need, many at once."""
         compiler = Compiler(self.device)
-        steps.workspace.fit(limits.step_tokens)
-        launch_all(compiler)
-        for mixer in steps.mixers.values():
-            mixer.warm_up(limits.step_tokens, limits.length)
+        self._warm_up(limits, launch_all, compiler)
         compiler.wait()
+
+    def _warm_up(
+        self, limits: Limits, launch_all: Callable[[Launch], object], launch: Launch = launch
+    ) -> None:
+        self._steps.workspace.fit(limits.step_tokens)
         launch_all(launch)
+        for mixer in self._steps.mixers.values():
+            mixer.warm_up(limits.step_tokens, limits.length)
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
