@@ -24,6 +24,7 @@ from manylora.kernels import table
 from manylora.kernels.cuda import experts
 from manylora.kernels.cuda.experts.tilings import ExpertTile, Fp8Tile
 from manylora.kernels.cuda.quantized.fp8 import pack
+from manylora.kernels.cuda.side_streams import SideStreams
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_groups
@@ -96,7 +97,7 @@ def layer(timed, fp8):
     adapter = table.pack(entries, {}, 3, torch.bfloat16)[0].cuda()
     workspace = SimpleNamespace(
         arena=adapter.repeat(ADAPTERS + 1),
-        side=torch.cuda.Stream(priority=-1),
+        streams=SideStreams(adapter.device),
         device_info=read_device_info(adapter.device),
     )
     matrices = {"gate_up": stack(2 * WIDTH, HIDDEN, fp8), "down": stack(HIDDEN, WIDTH, fp8)}

@@ -120,11 +120,8 @@ def test_experts(bench, case, adapted):
     )
 
     def share(tensors):
-        return (
-            SharedExpert(LinearOutput(*tensors[:2]), LinearOutput(*tensors[2:]))
-            if tensors
-            else None
-        )
+        if tensors:
+            return lambda: SharedExpert(LinearOutput(*tensors[:2]), LinearOutput(*tensors[2:]))
 
     reference = naive.experts(x.float(), routing, theirs, share(shared and floats(*shared)))
     routing = Routing(routing.experts.int(), routing.shares)
@@ -158,10 +155,11 @@ def test_ungated_experts_beside_a_plain_shared_one(bench, counts, tiling, monkey
     routing = naive.route(logits, RoutingRule(TOP), None)
     monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
     reference = naive.experts(
-        x.float(), routing, theirs, SharedExpert(LinearOutput(shared.float()))
+        x.float(), routing, theirs, lambda: SharedExpert(LinearOutput(shared.float()))
     )
     routing = Routing(routing.experts.int(), routing.shares)
-    bench.check(kernels.experts(x, routing, ours, SharedExpert(LinearOutput(shared))), reference)
+    mixed = kernels.experts(x, routing, ours, lambda: SharedExpert(LinearOutput(shared)))
+    bench.check(mixed, reference)
 
 
 @pytest.mark.parametrize(("tokens", "tiling"), [(5, 1), *[(200, 2), (700, 3)] * ON_GPU])

@@ -28,7 +28,6 @@ def test_each_trial_of_the_experts_tiles_launches_a_layer(tokens, fp8, monkeypat
     launches = []
     monkeypatch.setattr(expert_tiles, "launch", lambda kernel, grid, **_: launches.append(kernel))
     monkeypatch.setattr(expert_tiles, "read_device_info", lambda device: H100)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda priority: None)
     with MetaForCuda():
         for _, tiling, adapted in expert_tiles.trials(tokens, fp8):
             run_layer, *_ = expert_tiles.prepare(tokens, tiling, adapted, fp8, timed=False)

@@ -104,7 +104,8 @@ class ReferenceKernels:
             shares = shares / (shares.sum(1, keepdim=True) + rule.eps)
         return Routing(chosen, shares * rule.scale)
 
-    def experts(self, x, routing, weights, shared):
+    def experts(self, x, routing, weights, run_shared):
+        shared = run_shared() if run_shared else None
         out = shared.output.total().clone() if shared else torch.zeros_like(x)
         if shared and shared.logit:
             out *= shared.logit.total().sigmoid()

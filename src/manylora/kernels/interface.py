@@ -183,6 +183,10 @@ class SharedExpert(NamedTuple):
     logit: LinearOutput | None = None
 
 
+RunShared = Callable[[], SharedExpert]
+"""Computes the shared expert, which a GPU does beside the routed ones."""
+
+
 class Group(NamedTuple):
     """Neighbouring spans with one adapter."""
 
@@ -304,7 +308,7 @@ class Kernels(Protocol):
         """`bias` is added to the scores to choose the experts, and leaves their shares alone."""
 
     def experts(
-        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, run_shared: RunShared | None
     ) -> Tensor: ...
 
     def mixer(self, kind: MixerKind[Operations]) -> Operations:

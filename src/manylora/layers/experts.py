@@ -17,7 +17,7 @@ from manylora.kernels.interface import (
     LinearOutput,
     Routing,
     RoutingRule,
-    SharedExpert,
+    RunShared,
     Weight,
 )
 from manylora.kernels.table import Deferred, Entry, Field
@@ -199,11 +199,9 @@ class Experts(Layer):
         return take(factor)
 
     def forward(
-        self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None
+        self, x: Tensor, routing: Routing, batch: Batch, shared: RunShared | None = None
     ) -> Tensor:
-        """`shared` has this rank's part of the shared expert's output, so that one collective sums
-        both.
-        """
+        """`shared` gives this rank's part of the shared expert, so one collective sums both."""
         return self._ranks.all_reduce(batch.kernels.experts(x, routing, self.weights, shared))
 
     def beside(

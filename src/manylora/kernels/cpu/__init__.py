@@ -22,7 +22,7 @@ from manylora.kernels.interface import (
     Operations,
     Routing,
     RoutingRule,
-    SharedExpert,
+    RunShared,
     Spans,
 )
 from manylora.kernels.table import Field
@@ -122,8 +122,9 @@ class CpuKernels:
         return experts.route(logits.total(), rule, bias)
 
     def experts(
-        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, run_shared: RunShared | None
     ) -> Tensor:
+        shared = run_shared() if run_shared else None
         return experts.mix(x, routing, weights, shared, self._on_experts, self._activate)
 
     def mixer(self, kind: MixerKind[Operations]) -> Operations:

@@ -35,7 +35,7 @@ from manylora.kernels.interface import (
     Operations,
     Routing,
     RoutingRule,
-    SharedExpert,
+    RunShared,
 )
 
 _COLUMNS = 1024
@@ -219,12 +219,12 @@ class TritonKernels:
         return experts.route(logits, rule, bias, self._launch)
 
     def experts(
-        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, run_shared: RunShared | None
     ) -> Tensor:
         launcher = experts.ExpertsLauncher(
             self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch
         )
-        return launcher.run(x, routing, shared)
+        return launcher.run(x, routing, run_shared)
 
     def mixer(self, kind: MixerKind[Operations]) -> Operations:
         return self._operations[kind]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from manylora.kernels.cuda.lora_items import FEW_ROWS
 from manylora.kernels.cuda.progress import StepProgress
+from manylora.kernels.cuda.side_streams import SideStreams
 from manylora.kernels.cuda.work import SMALL_STEP
 
 SCRATCH = 2**22
@@ -68,10 +69,9 @@ class Workspace:
         self.device_info = read_device_info(device)
         self.rounds_early = False
         """Whether norms and activations also write their output in FP8, for the next product."""
-        self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
-        """The stream on which LoRA runs beside the base product."""
+        self.streams = SideStreams(device)
         self.side_by_side = _SIDE_BY_SIDE
-        """The most tokens in a step in which it does."""
+        """The most tokens in a step in which LoRA runs beside the base product."""
         self.progress = StepProgress(device)
 
         self.has_wide_tiles = arena.itemsize == 2 and self.device_info.has_large_memory

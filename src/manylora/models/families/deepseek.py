@@ -75,7 +75,9 @@ class DeepseekMixture(nn.Module):
         self.shared_experts = FeedForward(config, traits, width * config.n_shared_experts)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = SharedExpert(self.shared_experts.unsummed(x, batch))
+        def shared() -> SharedExpert:
+            return SharedExpert(self.shared_experts.unsummed(x, batch))
+
         return self.experts(x, self.gate.choose(x, batch), batch, shared)
 
 

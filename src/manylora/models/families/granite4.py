@@ -62,7 +62,13 @@ class SharedMlp(nn.Module):
         self.activation = Activation(config.hidden_act, gated=True)
         self.output_linear = Linear(inner, config.hidden_size)
 
-    def inner(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
+        return self.output_linear(self._inner(x, batch), batch)
+
+    def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
+        return self.output_linear.unsummed(self._inner(x, batch), batch)
+
+    def _inner(self, x: Tensor, batch: Batch) -> Tensor:
         return self.activation(self.input_linear(x, batch), batch)
 
 
@@ -75,8 +81,9 @@ class GraniteMixture(nn.Module):
         self.router = Router(hidden, count, top)
         self.experts = Experts(count, top, hidden, config.intermediate_size, config.hidden_act)
 
-    def forward(self, x: Tensor, shared: LinearOutput, batch: Batch) -> Tensor:
-        return self.experts(x, self.router.choose(x, batch), batch, SharedExpert(shared))
+    def forward(self, x: Tensor, shared: SharedMlp, batch: Batch) -> Tensor:
+        routing = self.router.choose(x, batch)
+        return self.experts(x, routing, batch, lambda: SharedExpert(shared.unsummed(x, batch)))
 
 
 class GraniteBlock(nn.Module):
@@ -97,11 +104,9 @@ class GraniteBlock(nn.Module):
         return self.post_attention_layernorm.add(mixed, residual, batch)
 
     def finish(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
-        inner = self.shared_mlp.inner(x, batch)
-        output_linear = self.shared_mlp.output_linear
         if self.block_sparse_moe is None:
-            return output_linear(inner, batch)
-        return self.block_sparse_moe(x, output_linear.unsummed(inner, batch), batch)
+            return self.shared_mlp(x, batch)
+        return self.block_sparse_moe(x, self.shared_mlp, batch)
 
 
 class GraniteStack(nn.Module):

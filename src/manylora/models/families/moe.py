@@ -55,9 +55,10 @@ class MixtureWithSharedExpert(Mixture):
         self.shared_expert_gate = Linear(config.hidden_size, 1, quantize=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = SharedExpert(
-            self.shared_expert.unsummed(x, batch), self.shared_expert_gate(x, batch)
-        )
+        def shared() -> SharedExpert:
+            output = self.shared_expert.unsummed(x, batch)
+            return SharedExpert(output, self.shared_expert_gate(x, batch))
+
         return self.experts(x, self.gate.choose(x, batch), batch, shared)
 
 

@@ -32,9 +32,12 @@ class UngatedFeedForward(nn.Module):
         self.down_proj = Linear(split(width), config.hidden_size, bias=config.mlp_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.down_proj(self.inner(x, batch), batch)
+        return self.down_proj(self._inner(x, batch), batch)
 
-    def inner(self, x: Tensor, batch: Batch) -> Tensor:
+    def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
+        return self.down_proj.unsummed(self._inner(x, batch), batch)
+
+    def _inner(self, x: Tensor, batch: Batch) -> Tensor:
         return self.activation(self.up_proj(x, batch), batch)
 
 
@@ -63,8 +66,7 @@ class NemotronMixture(nn.Module):
         shared = self.shared_experts
         routing = self.gate.choose(x, batch)
         if not self._latent_size:
-            own_part = shared.down_proj.unsummed(shared.inner(x, batch), batch)
-            return self.experts(x, routing, batch, SharedExpert(own_part))
+            return self.experts(x, routing, batch, lambda: SharedExpert(shared.unsummed(x, batch)))
         routed = self.experts(self.fc1_latent_proj(x, batch).total(), routing, batch)
         widened = self.fc2_latent_proj(routed, batch).total()
         return widened + shared(x, batch).total()

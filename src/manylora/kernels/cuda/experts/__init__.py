@@ -21,7 +21,9 @@ from manylora.kernels.cuda.experts.tilings import (
 )
 from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, row_warps, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
+from manylora.kernels.cuda.side_streams import fork, join
 from manylora.kernels.cuda.tiling import STEP, choose, partials_of
+from manylora.kernels.cuda.work import SMALL_STEP
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
@@ -30,6 +32,7 @@ from manylora.kernels.interface import (
     LinearOutput,
     Routing,
     RoutingRule,
+    RunShared,
     SharedExpert,
     Weight,
 )
@@ -139,8 +142,15 @@ class ExpertsLauncher:
         if adapters and self._is_dense and self._tiling.shrink:
             self._fused_rank = cdiv(adapters.rank, lora.NARROW.value) * lora.NARROW.value
 
-    def run(self, x: Tensor, chosen: Routing, shared: SharedExpert | None) -> Tensor:
+    def run(self, x: Tensor, chosen: Routing, run_shared: RunShared | None) -> Tensor:
         x, x_fp8 = split_fp8_copy(x)
+        # In a small step, the shared expert is a chain of short kernels that the others can hide.
+        stream = None
+        if run_shared and self._tokens <= SMALL_STEP:
+            stream = self._workspace.streams.shared_expert
+        with fork(stream):
+            shared = run_shared() if run_shared else None
+
         x = x.contiguous()
         if x_fp8 is None and isinstance(self._gate_up.matrix, Fp8):
             x_fp8 = Fp8Activations.of(x, self._launch)
@@ -154,6 +164,7 @@ class ExpertsLauncher:
             inner, inner_fp8 = self._activate(y, update)
             y, update = self._multiply_beside_lora(inner, inner_fp8, chosen.experts, self._down)
         out = torch.empty_like(x)
+        join(stream)
         self._combine(out, y, update, chosen.shares, shared)
         return out
 
@@ -183,14 +194,11 @@ class ExpertsLauncher:
         if self._adapters is None:
             return self._multiply(x, x_fp8, projection), None
         update = self._new(x, projection.outputs)
-        side = self._workspace.side
-        if side:
-            side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        stream = self._workspace.streams.expert_lora
+        with fork(stream):
             self._lora_update(update, x, chosen, projection)
         y = self._multiply(x, x_fp8, projection)
-        if side:
-            torch.cuda.current_stream().wait_stream(side)
+        join(stream)
         return y, update
 
     def _multiply(self, x: Tensor, x_fp8: Fp8Activations | None, projection: _Projection) -> Tensor:

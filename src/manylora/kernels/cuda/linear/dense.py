@@ -15,7 +15,7 @@ from manylora.kernels.cuda.workspace import DeviceInfo
 
 _TILINGS = (
     Tiling(16, 64, 4, 5, 1.5),
-    Tiling(32, 64, 4, 5, 1.5),
+    Tiling(32, 64, 4, 4, 1.5),
     Tiling(64, 64, 4, 3, 2),
     Tiling(128, 128, 8, 4, 1, step=64),
     Tiling(128, 128, 8, 5, 1, step=64),  # for more tokens than one tile holds

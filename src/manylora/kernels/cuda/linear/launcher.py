@@ -1,6 +1,6 @@
 """Launches a linear layer: the base product, and LoRA beside it, after it or inside it.
 
-- In a small step, LoRA runs on a second stream, and the next kernel adds the two results.
+- In a small step, the two run on two streams, and the next kernel adds their results.
 - In a large step, expand is put off, so that an activation that follows can do it on the way.
 - In a large step of a small model, one kernel does the base product, expand and the activation.
 """
@@ -16,6 +16,7 @@ from manylora.kernels.cuda.linear import dense, fused_lora
 from manylora.kernels.cuda.lora.launcher import LoraLauncher
 from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
+from manylora.kernels.cuda.side_streams import fork, join
 from manylora.kernels.cuda.tiling import MatmulPlan, output_of
 from manylora.kernels.cuda.work import SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
@@ -24,6 +25,8 @@ from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 
 _FUSED_PROGRAMS = 2
 """The programs on each multiprocessor, so that one multiplies while the other writes."""
+_LORA_FIRST_TOKENS = 64
+"""Up to this many tokens, LoRA ends last unless it starts first. With more, the base does."""
 
 
 class LinearLauncher:
@@ -42,6 +45,10 @@ class LinearLauncher:
         if self._capacity.mode == LoraMode.NONE:
             return self._without_lora(x, x_fp8, weights)
         x = x.contiguous()
+        if self._capacity.tokens <= _LORA_FIRST_TOKENS and self._capacity.mode != LoraMode.EXTRAS:
+            plan = self._plan(x, x_fp8, weights)
+            if plan:
+                return self._with_base_beside(x, plan, weights)
         if self._lora.runs_beside:
             return self._with_lora_beside(x, x_fp8, weights)
         return self._with_lora_after(x, x_fp8, weights)
@@ -54,6 +61,21 @@ class LinearLauncher:
             return plan.product(self._launch)
         return LinearOutput(self._base_product(x, x_fp8, weights))
 
+    def _with_base_beside(
+        self, x: Tensor, plan: MatmulPlan, weights: LinearWeights
+    ) -> LinearOutput:
+        """LoRA stays on the step's stream, where it starts while the kernel before it finishes."""
+        scratch = self._lora.new_scratch()
+        partials = plan.new_partials(extra=1)
+        stream = self._workspace.streams.base
+        beside = fork(stream)
+        self._lora.shrink(x, scratch, weights)
+        self._lora.expand(partials[-1], scratch, weights, add=False)
+        with beside:
+            plan.run(partials, self._launch)
+        join(stream)
+        return output_of(partials)
+
     def _with_lora_beside(
         self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
     ) -> LinearOutput:
@@ -61,9 +83,8 @@ class LinearLauncher:
         # DoRA and replaced weights scale the whole base product, so their expand must follow it.
         expands_later = self._capacity.mode == LoraMode.EXTRAS
         scratch = self._lora.new_scratch()
-        side = self._workspace.side
-        if side:
-            side.wait_stream(torch.cuda.current_stream())
+        stream = self._workspace.streams.lora
+        beside = fork(stream)
 
         # The adapters' part is the last of the partials.
         plan = self._plan(x, x_fp8, weights)
@@ -72,7 +93,7 @@ class LinearLauncher:
         else:
             dtype = torch.float32 if isinstance(weights.weight, Unrounded) else x.dtype
             partials = x.new_empty(1, len(x), sum(weights.widths), dtype=dtype)
-        with torch.cuda.stream(side):
+        with beside:
             self._lora.shrink(x, scratch, weights)
             if not expands_later:
                 self._lora.expand(partials[-1], scratch, weights, add=False)
@@ -83,8 +104,7 @@ class LinearLauncher:
         else:
             delta = None if expands_later else partials[0]
             output = LinearOutput(self._base_product(x, x_fp8, weights), delta)
-        if side:
-            torch.cuda.current_stream().wait_stream(side)
+        join(stream)
 
         if not expands_later:
             return output

@@ -172,7 +172,6 @@ def expand(
         first, stop = _share(item, job % lanes, lanes, blocks)
         low_rank, padded_rank = find_low_rank(scratch, item, m)
         real = (m < item.size)[:, None]
-        overlap.wait()
         for part in range(PARTS):
             width = tl.where(part < 2, tl.where(part == 0, width0, width1), width2)
             width = tl.where(part == 3, width3, width)
@@ -188,6 +187,7 @@ def expand(
                 bias = tl.load(entry + BIAS)
                 h = low_rank + part * padded_rank
                 target = y + item.token.to(tl.int64) * outputs + column + m[:, None] * outputs
+                overlap.wait()
                 if rank > RANKS:
                     for block in range(start, end):
                         n = block * COLUMNS + columns
