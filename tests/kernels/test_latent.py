@@ -25,7 +25,7 @@ CASES = {
 }
 if ON_GPU:
     CASES |= {"long": ((700, 1, 130, 65), (3000, 9000, 0, 63))}
-CASES["fp8"] = CASES["mixed"]
+CASES["fp8"] = CASES["large"] = CASES["mixed"]
 
 
 def make_adapters(bench):
@@ -70,7 +70,13 @@ def expanded_attention(naive, queries, contexts, weights):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_absorbed_equals_expanded(bench, case):
+def test_absorbed_equals_expanded(bench, case, monkeypatch):
+    if case == "large":
+        from manylora.kernels.mixers.latent import cuda
+
+        monkeypatch.setattr(cuda.CudaLatent, "is_large", lambda *_: True)
+        monkeypatch.setattr(cuda, "_LARGE_ROWS", 16)
+        monkeypatch.setattr(cuda, "_SPARE_TILES", 0)
     counts, starts = CASES[case]
     device = bench.device
     pages = (max(counts) + max(starts or [0])) // 16 + 1

@@ -21,6 +21,10 @@ from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 
 _PROMPT_TOKENS = 16
 """The tokens in an item of a prompt. With a multiple of four heads, they fill tiles of 64."""
+_LARGE_ROWS = 128
+"""The tokens in an adapter's tile, in a large step."""
+_SPARE_TILES = 16
+"""A graph has room for many more tiles than most steps list. Past these, programs loop."""
 _MERGED_SPLITS = 8
 """The splits that a program merges at once: 16 KiB of partial results."""
 
@@ -33,7 +37,10 @@ def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Til
     has_fp8_cache = layer.cache_dtype == torch.uint8
     is_usual = padded(layer.latent_size) <= 512 and padded(layer.rotated_size) <= 64
     if workspace.device_info.capability == 90 and is_usual and not has_fp8_cache:
-        return Tile(min(padded(layer.heads), 64), 64, 8, 2), Tile(64, 64, 8, 2)
+        prefill = Tile(64, 64, 8, 2)
+        if layer.heads > 32:
+            return prefill, prefill
+        return Tile(padded(layer.heads), 64, 8, 5), prefill  # the page table takes stages too
     return Tile(min(padded(layer.heads), 32), 32, 8, 2), Tile(32, 32, 8, 2)
 
 
@@ -54,14 +61,20 @@ class CudaLatent(CudaMixer):
         items = self._most_decodes(workspace.rows)
         self.partials = torch.empty(items * floats, device=workspace.arena.device)
 
+    def is_large(self, tokens: int) -> bool:
+        """Return whether a step of this size adds LoRA inside the products with kv_b_proj."""
+        return tokens > SMALL_STEP and self.workspace.has_wide_tiles
+
     def lora_rows(self, tokens: int) -> int:
         """Return the tokens in an adapter's tile, for a step of this size."""
-        return 64 if tokens > SMALL_STEP and self.workspace.has_wide_tiles else 16
+        return _LARGE_ROWS if self.is_large(tokens) else 16
 
     def capacity(self, size: StepSize) -> tuple[int, int, int]:
         prefills = size.prompts + size.tokens // _PROMPT_TOKENS if size.prompts else 0
         tiles = min(size.tokens, size.spans + size.tokens // self.lora_rows(size.tokens))
-        return self._most_decodes(size.spans), prefills, tiles if size.has_adapters else 0
+        if not size.has_adapters and not self.is_large(size.tokens):
+            tiles = 0
+        return self._most_decodes(size.spans), prefills, tiles
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         is_decoding = (spans.counts == 1) & self.workspace.paged
@@ -76,7 +89,8 @@ class CudaLatent(CudaMixer):
             split=np.zeros_like(tiles.token),
             splits=np.ones_like(tiles.token),
         )
-        return MixerWork((decodes, prefills, _list_adapter_tiles(spans, self.lora_rows(tokens))))
+        adapter_tiles = _list_adapter_tiles(spans, self.lora_rows(tokens), self.is_large(tokens))
+        return MixerWork((decodes, prefills, adapter_tiles))
 
     def operations(self, step: MixerStep) -> "LatentLauncher":
         return LatentLauncher(self, step)
@@ -85,11 +99,11 @@ class CudaLatent(CudaMixer):
         return spans + self._enough_items if self.workspace.paged else 0
 
 
-def _list_adapter_tiles(spans: Spans, rows: int) -> heads.AdapterTile:
+def _list_adapter_tiles(spans: Spans, rows: int, every_token: bool) -> heads.AdapterTile:
     groups = [
-        (adapter.start, first, stop)
+        (adapter.start if adapter else 0, first, stop)
         for adapter, first, stop in spans.groups
-        if adapter and adapter.layout.rank
+        if every_token or (adapter and adapter.layout.rank)
     ]
     adapters, firsts, stops = np.array(groups, np.int64).reshape(-1, 3).T
     counts = spans.bounds[stops] - spans.bounds[firsts]
@@ -209,23 +223,31 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             "ROTATED": weights.rotated_size,
             "KEYS": keys,
         }
+        _, _, tiles = self._step.lists
+        is_large = self._mixer.is_large(self._step.tokens)
         # A small step only reads the weights, and small tiles spread that over the whole device.
         rows = columns = 32
         warps = 4
-        if tokens > SMALL_STEP and self._workspace.has_wide_tiles:
-            rows = columns = 128
+        num_tiles = cdiv(tokens, rows)
+        if is_large:
+            rows = _LARGE_ROWS
+            columns = min(256, padded(outputs))
             warps = 8
+            num_tiles = count_items(tiles)
+        down = min(num_tiles, cdiv(tokens, rows) + _SPARE_TILES)
         # Each stage also holds the further partials and the adapters' scales.
         stages = 3 if len(partials) == 1 and self._step.adapters is None else 2
         self._launch(
             heads.multiply_heads,
-            grid=(cdiv(tokens, rows) * weights.heads * cdiv(outputs, columns),),
+            grid=(weights.heads * cdiv(outputs, columns), down),
             **arguments,
+            tiles=tiles if is_large else None,
             weight=weights.expansion,
             positions=self._step.sections.positions,
             rotary=weights.rotary,
             adapters=self._step.adapters,
             tokens=tokens,
+            num_tiles=num_tiles,
             PAIRS=next_power_of_2(weights.rotated_size // 2),
             INTERLEAVED=weights.interleaved,
             ROWS=rows,
@@ -234,8 +256,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             num_warps=warps,
             num_stages=stages,
         )
-        _, _, tiles = self._step.lists
-        if count_items(tiles):
+        if count_items(tiles) and not is_large:
             self._launch(
                 heads.add_lora_to_heads,
                 grid=(count_items(tiles) * weights.heads,),
@@ -245,6 +266,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
                 OUTPUTS_PADDED=padded(outputs),
                 ROWS=self._mixer.lora_rows(self._step.tokens),
                 num_warps=8,
+                num_stages=1,
             )
         return out
 

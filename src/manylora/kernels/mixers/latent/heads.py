@@ -48,8 +48,9 @@ def _rotate(
     pair = tl.arange(0, PAIRS)[None, :]
     mask = real & (pair < ROTATED // 2)
     if INTERLEAVED:
-        low = load_product(partials, at + 2 * pair, mask)
-        high = load_product(partials, at + 2 * pair + 1, mask)
+        n = tl.arange(0, 2 * PAIRS)[None, :]
+        both = load_product(partials, at + n, real & (n < ROTATED))
+        low, high = tl.split(both.reshape(both.shape[0], PAIRS, 2))
     else:
         low = load_product(partials, at + pair, mask)
         high = load_product(partials, at + pair + ROTATED // 2, mask)
@@ -122,63 +123,111 @@ def _load_floats(arena, adapter, site, FIELD: tl.constexpr, columns, mask, defau
     return tl.load(find_floats(arena, adapter, offset) + columns, mask & (offset > 0), default)
 
 
+@triton.jit
+def _find_factors(
+    arena, adapter, site, first_row, LATENT: tl.constexpr, B_WIDTH: tl.constexpr, KEYS: tl.constexpr
+):
+    """A head's rank, and the start and stride of the factor that shrinks and the one that expands.
+
+    With KEYS the product is (x B) A, and otherwise (x A^T) B^T.
+    """
+    entry = find_entry(arena, adapter, site)
+    a = find_tensor(arena, adapter, tl.load(entry + A)), LATENT
+    b = find_tensor(arena, adapter, tl.load(entry + B)) + first_row, B_WIDTH
+    if KEYS:
+        return tl.load(entry + RANK), b, a
+    else:
+        return tl.load(entry + RANK), a, b
+
+
+@triton.jit
+def _add_lora(
+    total, partials, source, real, n, factors,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    rank, down, up = factors
+    for first in range(0, rank, RANKS):
+        r = first + tl.arange(0, RANKS)[:, None]
+        ups = tl.load(up[0] + r * up[1] + n, (r < rank) & (n < OUTPUTS), 0.0)
+        low = tl.zeros((total.shape[0], RANKS), tl.float32)
+        for start in range(0, INPUTS, STEP):
+            k = start + tl.arange(0, STEP)[None, :]
+            x = _load_rows(partials, source + k, real & (k < INPUTS), up[0])
+            downs = tl.load(down[0] + r * down[1] + k, (r < rank) & (k < INPUTS), 0.0)
+            low = tl.dot(x, downs.T, low, input_precision="ieee")
+        total = tl.dot(low.to(ups.dtype), ups, total, input_precision="ieee")
+    return total
+
+
 @overlap.waits
-@triton.jit(do_not_specialize=["site", "tokens"])
+@triton.jit(do_not_specialize=["site", "tokens", "num_tiles"])
 def multiply_heads(
-    out, partials, weight, positions, rotary, arena, adapters, site, tokens,
+    out, partials, tiles, weight, positions, rotary, arena, adapters, site, tokens, num_tiles,
     HEADS: tl.constexpr, PLAIN: tl.constexpr, VALUE: tl.constexpr, LATENT: tl.constexpr,
     ROTATED: tl.constexpr, KEYS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The base's part, with the adapters' scales and biases. With KEYS, queries are also rotated.
 
+    With `tiles`, it takes the tokens that they list, and adds their adapters' LoRA too.
     A key's bias would add the same to all of a query's scores, so it is left out.
     """
     INPUTS: tl.constexpr = PLAIN if KEYS else LATENT
     OUTPUTS: tl.constexpr = LATENT if KEYS else VALUE
     BESIDE: tl.constexpr = ROTATED if KEYS else 0
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    B_WIDTH: tl.constexpr = HEADS * (PLAIN + VALUE)
     block = tl.program_id(0) % BLOCKS
-    head = tl.program_id(0) // BLOCKS % HEADS
-    first_token = (tl.program_id(0) // (BLOCKS * HEADS)).to(tl.int64) * ROWS
-    token = first_token + tl.arange(0, ROWS)[:, None]
-    real = token < tokens
+    head = tl.program_id(0) // BLOCKS
     n = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    source = (token * HEADS + head) * (INPUTS + BESIDE)
-    target = out + (token * HEADS + head) * (OUTPUTS + BESIDE)
+    m = tl.arange(0, ROWS)[:, None]
     first_row = head * (PLAIN + VALUE) + (0 if KEYS else PLAIN)
-    if adapters is not None:
-        adapter = tl.load(adapters + token, real, 0)
     overlap.follow()
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, INPUTS, STEP):
-        k = start + tl.arange(0, STEP)
-        inside = real & (k < INPUTS)[None, :]
-        x = _load_rows(partials, source + k[None, :], inside, out)
-        if KEYS:
-            at = (first_row + k[:, None]) * LATENT + n
-            if adapters is not None:
-                scale = _load_floats(
-                    arena, adapter, site, SCALE, first_row + k[None, :], inside, 1.0
-                )
-                x = (x * scale).to(x.dtype)
+    for index in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        if tiles is None:
+            tile = ADAPTER_TILE(index * ROWS, tokens - index * ROWS, 0)
         else:
-            at = (first_row + n) * LATENT + k[:, None]
-        w = tl.load(weight + at, (k < INPUTS)[:, None] & (n < OUTPUTS), 0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
-    mask = real & (n < OUTPUTS)
-    if not KEYS and adapters is not None:
-        total *= _load_floats(arena, adapter, site, SCALE, first_row + n, mask, 1.0)
-        total += _load_floats(arena, adapter, site, BIAS, first_row + n, mask, 0.0)
-    tl.store(target + n, total, mask)
+            tile = load_item(tiles, index, ADAPTER_TILE)
+        if tile.size > 0:
+            token = tile.token + m.to(tl.int64)
+            real = m < tile.size
+            source = (token * HEADS + head) * (INPUTS + BESIDE)
+            target = out + (token * HEADS + head) * (OUTPUTS + BESIDE)
+            if adapters is not None:
+                adapter = tl.load(adapters + token, real, 0)
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for start in range(0, INPUTS, STEP):
+                k = start + tl.arange(0, STEP)
+                inside = real & (k < INPUTS)[None, :]
+                x = _load_rows(partials, source + k[None, :], inside, out)
+                if KEYS:
+                    at = (first_row + k[:, None]) * LATENT + n
+                    if adapters is not None:
+                        rows = first_row + k[None, :]
+                        scale = _load_floats(arena, adapter, site, SCALE, rows, inside, 1.0)
+                        x = (x * scale).to(x.dtype)
+                else:
+                    at = (first_row + n) * LATENT + k[:, None]
+                w = tl.load(weight + at, (k < INPUTS)[:, None] & (n < OUTPUTS), 0.0)
+                total = tl.dot(x, w, total, input_precision="ieee")
+            mask = real & (n < OUTPUTS)
+            if not KEYS and adapters is not None:
+                total *= _load_floats(arena, adapter, site, SCALE, first_row + n, mask, 1.0)
+                total += _load_floats(arena, adapter, site, BIAS, first_row + n, mask, 0.0)
+            if tiles is not None:
+                factors = _find_factors(arena, tile.adapter, site, first_row, LATENT, B_WIDTH, KEYS)
+                total = _add_lora(total, partials, source, real, n, factors, INPUTS, OUTPUTS, STEP)
+            tl.store(target + n, total, mask)
 
-    if KEYS and block == 0:
-        angles = rotary + tl.load(positions + token, real, 0) * ROTATED
-        low, high = _rotate(partials, source + PLAIN, real, angles, ROTATED, PAIRS, INTERLEAVED)
-        pair = tl.arange(0, PAIRS)[None, :]
-        tl.store(target + LATENT + pair, low, real & (pair < ROTATED // 2))
-        tl.store(target + LATENT + ROTATED // 2 + pair, high, real & (pair < ROTATED // 2))
+            if KEYS and block == 0:
+                angles = rotary + tl.load(positions + token, real, 0) * ROTATED
+                source += PLAIN
+                low, high = _rotate(partials, source, real, angles, ROTATED, PAIRS, INTERLEAVED)
+                pair = tl.arange(0, PAIRS)[None, :]
+                is_pair = real & (pair < ROTATED // 2)
+                tl.store(target + LATENT + pair, low, is_pair)
+                tl.store(target + LATENT + ROTATED // 2 + pair, high, is_pair)
 
 
 @overlap.waits
@@ -189,7 +238,7 @@ def add_lora_to_heads(
     ROTATED: tl.constexpr, KEYS: tl.constexpr, INPUTS_PADDED: tl.constexpr,
     OUTPUTS_PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """For one head and one tile: with KEYS, out += (x Bk) A, and otherwise out += (x A^T) Bv^T."""
+    """LoRA's part, for one head and one tile."""
     INPUTS: tl.constexpr = PLAIN if KEYS else LATENT
     OUTPUTS: tl.constexpr = LATENT if KEYS else VALUE
     BESIDE: tl.constexpr = ROTATED if KEYS else 0
@@ -197,33 +246,19 @@ def add_lora_to_heads(
     overlap.admit_next()
     head = tl.program_id(0) % HEADS
     tile = load_item(tiles, tl.program_id(0) // HEADS, ADAPTER_TILE)
-    entry = find_entry(arena, tile.adapter, site)
-    rank = tl.load(entry + RANK)
-    if rank == 0:
+    first_row = head * (PLAIN + VALUE) + (0 if KEYS else PLAIN)
+    factors = _find_factors(arena, tile.adapter, site, first_row, LATENT, B_WIDTH, KEYS)
+    if factors[0] == 0:
         overlap.leave()
         return
-    a = find_tensor(arena, tile.adapter, tl.load(entry + A))
-    b = find_tensor(arena, tile.adapter, tl.load(entry + B)) + head * (PLAIN + VALUE)
     m = tl.arange(0, ROWS)[:, None]
     row = (tile.token.to(tl.int64) + m) * HEADS + head
-    k = tl.arange(0, INPUTS_PADDED)[None, :]
+    real = m < tile.size
     n = tl.arange(0, OUTPUTS_PADDED)[None, :]
+    source = row * (INPUTS + BESIDE)
     target = out + row * (OUTPUTS + BESIDE) + n
-    mask = (m < tile.size) & (n < OUTPUTS)
     overlap.wait()
 
-    x = _load_rows(partials, row * (INPUTS + BESIDE) + k, (m < tile.size) & (k < INPUTS), out)
-    total = tl.load(target, mask, 0.0).to(tl.float32)
-    for first in tl.range(0, rank, RANKS, num_stages=1):
-        r = first + tl.arange(0, RANKS)[:, None]
-        if KEYS:
-            shrinking = b + r * B_WIDTH
-            expanding = a + r * LATENT
-        else:
-            shrinking = a + r * LATENT
-            expanding = b + r * B_WIDTH + PLAIN
-        down = tl.load(shrinking + k, (r < rank) & (k < INPUTS), 0.0)
-        up = tl.load(expanding + n, (r < rank) & (n < OUTPUTS), 0.0)
-        low = tl.dot(x, down.T, input_precision="ieee").to(x.dtype)
-        total = tl.dot(low, up, total, input_precision="ieee")
-    tl.store(target, total, mask)
+    total = tl.load(target, real & (n < OUTPUTS), 0.0).to(tl.float32)
+    total = _add_lora(total, partials, source, real, n, factors, INPUTS, OUTPUTS, INPUTS_PADDED)
+    tl.store(target, total, real & (n < OUTPUTS))

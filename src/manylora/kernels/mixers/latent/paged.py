@@ -1,8 +1,7 @@
 """Attention over the cached latents, which are both the keys and the values of every head.
 
 So a program takes any (token, head) pairs of one sequence as its queries, and reads each latent
-once for them all. Its products are transposed: Hopper's matrix units want 64 rows on the left,
-which keys have and a token's heads may lack, and the wide sum then spreads over all warps.
+once for them all.
 """
 
 import triton
@@ -56,7 +55,7 @@ def attend_latents(
     q_rotated = tl.load(source + LATENT + e, real[:, None] & (e < ROTATED), 0.0)
     largest = tl.full((QUERIES,), FLOOR, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
-    acc = tl.zeros((LATENT_PADDED, QUERIES), tl.float32)
+    acc = tl.zeros((QUERIES, LATENT_PADDED), tl.float32)
     for first in range(start, stop, KEYS):
         n = tl.multiple_of(first, PAGE) + tl.arange(0, KEYS)
         if page_table is None:
@@ -68,25 +67,25 @@ def attend_latents(
         exists = (n < stop)[:, None]
         latent = e4m3.from_cache(tl.load(at + d, exists & (d < LATENT), 0.0), q_latent)
         key = e4m3.from_cache(tl.load(at + LATENT + e, exists & (e < ROTATED), 0.0), q_latent)
-        scores = tl.dot(key, q_rotated.T, input_precision="ieee")
-        scores = tl.dot(latent, q_latent.T, scores, input_precision="ieee")
-        is_seen = exists & (n[:, None] <= position[None, :])
-        scores = tl.where(is_seen, scores * gain[None, :], -float("inf"))
-        new_largest = tl.maximum(largest, tl.max(scores, 0))
-        weights = tl.exp2(scores - new_largest[None, :])
+        scores = tl.dot(q_rotated, key.T, input_precision="ieee")
+        scores = tl.dot(q_latent, latent.T, scores, input_precision="ieee")
+        is_seen = exists.T & (n[None, :] <= position[:, None])
+        scores = tl.where(is_seen, scores * gain[:, None], -float("inf"))
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_largest[:, None])
         decay = tl.exp2(largest - new_largest)
-        total = total * decay + tl.sum(weights, 0)
-        acc *= decay[None, :]
-        acc = tl.dot(latent.T, weights.to(latent.dtype), acc, input_precision="ieee")
+        total = total * decay + tl.sum(weights, 1)
+        acc *= decay[:, None]
+        acc = tl.dot(weights.to(latent.dtype), latent, acc, input_precision="ieee")
         largest = new_largest
     overlap.admit_next()  # only now, for the reason that `wait_then_admit` gives
 
-    mask = real[None, :] & (d.T < LATENT)
+    mask = real[:, None] & (d < LATENT)
     if partials is None or item.splits == 1:
-        tl.store(out + row[None, :] * LATENT + d.T, acc / total[None, :], mask)
+        tl.store(out + row[:, None] * LATENT + d, acc / total[:, None], mask)
     else:
         record = partials + (index * HEADS + query) * (LATENT + STATISTICS)
-        tl.store(record[None, :] + d.T, acc, mask)
+        tl.store(record[:, None] + d, acc, mask)
         tl.store(record + LATENT, largest, real)
         tl.store(record + LATENT + 1, total, real)
 
