@@ -3,6 +3,7 @@ adapters load.
 """
 
 import asyncio
+import gc
 import itertools
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -27,6 +28,7 @@ class Streams(System):
         super().__init__(session)
         self._runner = asyncio.Runner()
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**our_settings(session)))
+        gc.freeze()  # as the server does, since a full collection would pause every stream
 
     def gaps(self, batch: RequestBatch, loading: bool) -> tuple[np.ndarray, int]:
         """The seconds between a stream's outputs while every stream is running, and the loads
