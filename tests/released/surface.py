@@ -4,8 +4,6 @@ The records hold only what the user docs and examples of a release show. At a re
 lines of what its docs show for the first time.
 """
 
-import argparse
-import contextlib
 import dataclasses
 import enum
 import importlib
@@ -13,14 +11,13 @@ import inspect
 import json
 import lzma
 from pathlib import Path
-from unittest import mock
 
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForSequenceClassification
 
-from manylora import cli
-from tests.support.server import lora_modules, serve, wait_until
+from tests.docs.flags import parser_of
+from tests.support.server import healthy_router, lora_modules, serve
 from tests.support.tiny import byte_tokenizer
 
 RECORDS = Path(__file__).with_name("surface")
@@ -119,10 +116,7 @@ def _parameters(label, function):
 
 def flags():
     for command in COMMANDS:
-        with mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help:
-            with contextlib.suppress(SystemExit):
-                cli.main([command, "--help"])
-            yield from _flags(command, print_help.call_args.args[0])
+        yield from _flags(command, parser_of(command))
 
 
 def _flags(command, parser):
@@ -227,8 +221,7 @@ def generation(base, adapter):
         ):
             yield from _answer(server, path)
         yield from _metrics(server)
-        with serve("--replica", server.url, command=("-m", "manylora", "route")) as router:
-            wait_until(lambda: router.http.get("/health").is_success)
+        with healthy_router("--replica", server.url) as router:
             lines = [*_answer(router, "/v1/completions", **text), *_metrics(router)]
             for path in ("/v1/models", "/v1/placement", "/"):
                 lines += _answer(router, path)

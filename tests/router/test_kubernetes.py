@@ -11,7 +11,7 @@ import yaml
 
 from tests.support.envoy import DEPLOY
 from tests.support.kubernetes import GROUP, POOL_CRD, api_server
-from tests.support.server import serve, wait_until
+from tests.support.server import run_router, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -73,10 +73,6 @@ def set_ready(cluster, name, address, ready):
     cluster.patch(f"{PODS}/{name}/status", {"status": {"podIP": address, "conditions": conditions}})
 
 
-def route(*flags):
-    return serve(*flags, command=("-m", "manylora", "route"))
-
-
 def expect(router, *endpoints):
     def members():
         return [replica["url"] for replica in router.http.get("/v1/placement").json()["replicas"]]
@@ -89,7 +85,7 @@ def test_discovery_follows_the_pool_and_its_pods(cluster, flags):
     cluster.patch(POOL, {"spec": {"targetPorts": [{"number": 1}]}})
     add_pod(cluster, "one", "127.0.0.2")
     add_pod(cluster, "stranger", "127.0.0.9", app="other")
-    with route(
+    with run_router(
         "--picker", "--grpc-port", 0, "--grpc-health-port", 0, "--pool-name", "manylora", *flags
     ) as router:
         expect(router, "127.0.0.2:1")
@@ -126,8 +122,8 @@ def test_discovery_follows_the_pool_and_its_pods(cluster, flags):
 def test_a_selector_needs_no_pool_and_a_missing_permission_is_named(cluster, flags):
     add_pod(cluster, "lone", "127.0.0.7", app="lone")
     selection = "--endpoint-selector", "app=lone", "--endpoint-target-ports", "1"
-    with route(*selection, *flags) as router:
+    with run_router(*selection, *flags) as router:
         expect(router, "127.0.0.7:1")
-    with route(*selection, "--pool-namespace", "kube-system", *flags) as router:
+    with run_router(*selection, "--pool-namespace", "kube-system", *flags) as router:
         wait_until(lambda: "Grant get, list and watch" in router.log())
         assert router.http.get("/health").status_code == 503

@@ -14,11 +14,10 @@ from transformers import AutoTokenizer
 from tests.support.browser import expect
 from tests.support.console import column, signed_in
 from tests.support.envoy import EnvoyConfig, run_envoy
-from tests.support.server import lora_modules, serve, wait_until
+from tests.support.server import lora_modules, run_router, serve, wait_until
 from tests.support.tiny import reference_model
 
 PROMPT, TOKENS = "The quick brown fox", 12
-ROUTE = ("-m", "manylora", "route")
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +79,9 @@ def test_adapters_keep_their_text_through_a_death_and_a_restart(
         start = stack.enter_context
         replicas = [start(serve(*flags, api_key="key", wait=False)) for _ in range(2)]
         listed = [word for replica in replicas for word in ("--replica", replica.url)]
-        proxy = start(serve(*listed, api_key="key", command=ROUTE))
+        proxy = start(run_router(*listed, api_key="key"))
         picking = "--picker", "--grpc-port", 0, "--grpc-health-port", 0, "--fallback-endpoints", 1
-        picker = start(serve(*listed, *picking, api_key="key", command=ROUTE))
+        picker = start(run_router(*listed, *picking, api_key="key"))
         for router in (proxy, picker):
             wait_until(lambda router=router: router.http.get("/health").is_success)
         picker_port = int(re.search(r"Picking on port (\d+) \(TLS\)", picker.log())[1])

@@ -9,7 +9,7 @@ from manylora import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources import identify
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer
-from tests.support.server import lora_modules, serve, wait_until
+from tests.support.server import healthy_router, lora_modules, serve
 from tests.support.thinker import (
     ANSWERS,
     CITIES,
@@ -61,9 +61,8 @@ def server(thinker):
     """A router in front of a replica that reads reasoning as its templates show it."""
     with (
         start(thinker, "--tool-call-parser", "hermes") as replica,
-        serve("--replica", replica.url, command=("-m", "manylora", "route")) as router,
+        healthy_router("--replica", replica.url) as router,
     ):
-        wait_until(lambda: router.http.get("/health").is_success)
         yield router
 
 

@@ -30,7 +30,7 @@ from tests.support.pictures import (
     reference_inputs,
     text,
 )
-from tests.support.server import lora_modules, serve, wait_until
+from tests.support.server import healthy_router, lora_modules, serve
 from tests.support.vision import (
     IMAGE_TOKEN,
     VISION_FAMILIES,
@@ -352,8 +352,7 @@ def test_check_shows_the_server_a_picture(server, files, capsys):
 def test_run_batch_and_the_router_carry_images(server, files, tmp_path):
     messages = user(image_url_part(picture(250, 250)), text("What?"))
     expected = logprobs_of(chat(server, "own", messages))
-    with serve("--replica", server.url, command=("-m", "manylora", "route")) as router:
-        wait_until(lambda: router.http.get("/health").is_success)
+    with healthy_router("--replica", server.url) as router:
         np.testing.assert_allclose(logprobs_of(chat(router, "own", messages)), expected, atol=1e-4)
 
     body = {"model": "own", "messages": messages, "logprobs": True, **GREEDY, **EXTRAS}

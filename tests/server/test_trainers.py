@@ -16,11 +16,10 @@ from manylora import ConfigError, EngineArgs, __version__
 from manylora.sources import identify
 from tests.support.engine import random_prompt
 from tests.support.rollouts import archive, processed_logits
-from tests.support.server import serve, wait_until
+from tests.support.server import healthy_router, serve, wait_until
 from tests.support.training import policy, sampler  # noqa: F401
 
 PROMPT = random_prompt(10, 2)
-ROUTE = ("-m", "manylora", "route")
 
 
 def generate(server, model, **sampling):
@@ -272,8 +271,7 @@ def test_other_servers_scales_and_mixes_are_refused(sampler, field):
 
 
 def test_the_router_passes_on_uploads_mixes_and_pauses(sampler, tiny_adapters):
-    with serve("--replica", sampler.url, command=ROUTE) as router:
-        wait_until(lambda: router.http.get("/health").is_success)
+    with healthy_router("--replica", sampler.url) as router:
         response = router.http.put("/v1/adapters/routed%20one", content=archive(tiny_adapters["c"]))
         assert (
             digest_of(response)
@@ -297,9 +295,8 @@ def test_a_restarted_replica_gets_uploads_and_mixes_again(sampler, tiny_llama, t
     flags = tiny_llama, "--served-model-name", "base", "--allow-runtime-lora", "--device", "cpu"
     with (
         serve(*flags) as second,
-        serve("--replica", sampler.url, second.url, command=ROUTE) as router,
+        healthy_router("--replica", sampler.url, second.url) as router,
     ):
-        wait_until(lambda: router.http.get("/health").is_success)
         digest = digest_of(
             router.http.put("/v1/adapters/spread", content=archive(tiny_adapters["c"]))
         )

@@ -3,13 +3,13 @@ set pod status.
 """
 
 import contextlib
-import socket
 import ssl
 import subprocess
 
 import httpx
 
 from manylora.router.envoy.gateway import self_signed
+from tests.support.postgres import free_port
 from tests.support.server import wait_until
 
 GROUP = "inference.networking.k8s.io"
@@ -52,16 +52,11 @@ POOL_CRD = {
 """A stand-in for the published CRD, with the same required fields."""
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 class ApiServer:
     def __init__(self, folder):
         self.folder = folder
-        self.url = f"https://127.0.0.1:{(port := _free_port())}"
-        store, peers = (f"http://127.0.0.1:{_free_port()}" for _ in range(2))
+        self.url = f"https://127.0.0.1:{(port := free_port())}"
+        store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         key, certificate = self_signed()
         (folder / "signing.key").write_bytes(key)
         (folder / "signing.crt").write_bytes(certificate)

@@ -115,5 +115,17 @@ def serve(
             server.stop()
 
 
+def run_router(*arguments, **options):
+    """Run `manylora route ARGUMENTS`."""
+    return serve(*arguments, command=("-m", "manylora", "route"), **options)
+
+
+@contextlib.contextmanager
+def healthy_router(*arguments, **options):
+    with run_router(*arguments, **options) as router:
+        wait_until(lambda: router.http.get("/health").is_success)
+        yield router
+
+
 def lora_modules(adapters):
     return ["--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())]

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 from tests.support.otlp import QUICK_EXPORT
-from tests.support.server import serve, wait_until
+from tests.support.server import healthy_router, serve
 
 TENANTS = """
 acme: {keys: acme, adapters: [acme/*, shared], load: [acme/*]}
@@ -16,13 +16,9 @@ SOURCE = {"acme/one": "a", "acme/broken": "a", "beta/secret": "b", "shared": "c"
 PROMPT = "zebra-words"
 
 
-@contextlib.contextmanager
 def route(servers, *flags):
     flags = [*flags, *(f"--replica={server.url}" for server in servers), "--listing-interval=0.3"]
-    command = ("-m", "manylora", "route")
-    with serve(*flags, api_key="operator", env=QUICK_EXPORT, command=command) as router:
-        wait_until(lambda: router.http.get("/health").is_success)
-        yield router
+    return healthy_router(*flags, api_key="operator", env=QUICK_EXPORT)
 
 
 @contextlib.contextmanager

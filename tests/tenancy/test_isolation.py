@@ -11,18 +11,15 @@ from manylora.http.errors import word
 from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
-from tests.support.server import serve, wait_until
+from tests.support.server import healthy_router, run_router, wait_until
 from tests.tenancy.conftest import TENANTS
-
-ROUTE = ("-m", "manylora", "route")
 
 
 @pytest.fixture(scope="module")
 def router(site):
-    with serve(
-        "--replica", site.server.url, "--tenants", site.file, api_key="operator", command=ROUTE
+    with healthy_router(
+        "--replica", site.server.url, "--tenants", site.file, api_key="operator"
     ) as running:
-        wait_until(lambda: running.http.get("/health").status_code == 200)
         yield running
 
 
@@ -198,9 +195,7 @@ def test_a_router_holds_a_tenant_to_the_tokens_that_replicas_report(site, router
 
 
 def test_a_router_without_the_file_does_not_list_the_tenants_adapters(site):
-    with serve(
-        "--replica", site.server.url, "--replica-api-key", "operator", command=ROUTE
-    ) as router:
+    with run_router("--replica", site.server.url, "--replica-api-key", "operator") as router:
         wait_until(lambda: "give the router the same file" in router.log())
         assert router.http.get("/v1/models").json()["data"] == []
 

@@ -14,7 +14,7 @@ import pytest
 
 from manylora.http.routes import ROUTES
 from tests.support.rollouts import archive
-from tests.support.server import serve, wait_until
+from tests.support.server import healthy_router, serve
 
 MARK = "hush"
 TENANTS = """
@@ -76,8 +76,7 @@ def servers(root):
     flags = ["--adapter-source", SOURCE, "--allow-runtime-lora", "--tenants", "tenants.yaml"]
     with serve(root / "llama", *flags, "--registry", root / "registry", **keyed) as server:
         replicas = ["--replica", server.url, "--tenants", "tenants.yaml"]
-        with serve(*replicas, command=("-m", "manylora", "route"), **keyed) as router:
-            wait_until(lambda: router.http.get("/health").is_success)
+        with healthy_router(*replicas, **keyed) as router:
             yield server, router
 
 
