@@ -1,15 +1,14 @@
 """Added tokens on Gemma 4, whose per-layer embedding grows with the vocabulary."""
 
 import functools
-import json
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from manylora.cli import main
 from manylora.errors import AdapterError
 from tests.support.adapter_kinds import load, survey
+from tests.support.check import check
 from tests.support.engine import Driver
 from tests.support.families import open_base, save_base
 from tests.support.tiny import byte_tokenizer, perturb
@@ -107,9 +106,7 @@ def test_random_rows_that_are_in_no_file_are_refused(gemma, trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["saved", "frozen"])
-def test_check(gemma, trained, kind, capsys):
+def test_check(gemma, trained, kind):
     folder, _ = trained(kind)
-    capsys.readouterr()
-    main(["check", str(gemma), str(folder), "--json", "--device", "cpu"])
-    report = json.loads(capsys.readouterr().out)
+    report = check(gemma, folder)
     assert report["verdict"] == "ok", report

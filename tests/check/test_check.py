@@ -17,6 +17,7 @@ from manylora.cli import main
 from manylora.sources import identify
 from tests.support import quantized
 from tests.support.adapter_kinds import Kind, build, edit_config, edit_tensors, save_base
+from tests.support.check import check
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
 from tests.support.server import serve
@@ -33,25 +34,13 @@ def rslora(base, tmp_path_factory):
     return build("rslora", base, tmp_path_factory.mktemp("adapters") / "sql")
 
 
-@pytest.fixture
-def check(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        status = main(["check", *map(str, arguments), "--json", "--device", "cpu"])
-        report = json.loads(capsys.readouterr().out)
-        assert report["ok"] == (status == 0) == (report["verdict"] == "ok")
-        return report
-
-    return run
-
-
 def assert_agrees(report):
     assert report["verdict"] == "ok", report
     assert report["gaps"]["peft"] < 1e-4
     assert report["gaps"]["base"] is None or report["gaps"]["base"] > 0.01
 
 
-def test_an_alora_is_checked_with_its_invocation(check, tiny_llama, tmp_path):
+def test_an_alora_is_checked_with_its_invocation(tiny_llama, tmp_path):
     assert_agrees(
         check(
             tiny_llama,
@@ -91,7 +80,7 @@ def test_the_report_for_people(base, rslora, capsys):
         ("lora-bias", "cannot merge"),
     ],
 )
-def test_kinds_agree_and_pefts_own_faults_are_named(base, check, tmp_path, kind, note):
+def test_kinds_agree_and_pefts_own_faults_are_named(base, tmp_path, kind, note):
     report = check(base, build(kind, base, tmp_path / kind).folder)
     assert_agrees(report)
     if note:
@@ -100,7 +89,7 @@ def test_kinds_agree_and_pefts_own_faults_are_named(base, check, tmp_path, kind,
         assert report["notes"] == [] and report["gaps"]["merged"] < 1e-4
 
 
-def test_a_refused_adapter_an_untrained_one_and_a_missing_one(base, check, tmp_path):
+def test_a_refused_adapter_an_untrained_one_and_a_missing_one(base, tmp_path):
     folder = build(Kind(strength=0), base, tmp_path / "zero").folder
     report = check(base, folder)
     assert report["verdict"] == "no_effect" and "changes nothing" in report["warnings"][0]
@@ -111,7 +100,7 @@ def test_a_refused_adapter_an_untrained_one_and_a_missing_one(base, check, tmp_p
     assert report["verdict"] == "error" and "absent" in report["summary"]
 
 
-def test_embedders(check, tmp_path):
+def test_embedders(tmp_path):
     base = save_bert(tmp_path / "base", "embed")
     assert_agrees(check(base, save_embedder_adapter(base, tmp_path / "own-pooling")))
     save_trained(base, "embed", tmp_path / "bare", 0)
@@ -120,7 +109,7 @@ def test_embedders(check, tmp_path):
     assert report["task"] == "embed" and report["gaps"]["base"] and not report["notes"]
 
 
-def test_a_cross_encoder_saved_by_sentence_transformers(check, tmp_path):
+def test_a_cross_encoder_saved_by_sentence_transformers(tmp_path):
     from sentence_transformers import CrossEncoder
 
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
@@ -137,7 +126,7 @@ def test_a_cross_encoder_saved_by_sentence_transformers(check, tmp_path):
     )
 
 
-def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):
+def test_a_decoder_as_embedder_and_classifier(base, rslora, tmp_path):
     report = check(base, rslora.folder, "--convert", "embed")
     assert_agrees(report)
     assert "PEFT itself ignores" in report["notes"][0]
@@ -147,7 +136,7 @@ def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):
     assert len(report["labels"]) == 3 and report["gaps"]["base"] is None
 
 
-def test_cross_encoder_here_and_on_a_server(check, tmp_path):
+def test_cross_encoder_here_and_on_a_server(tmp_path):
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
     for seed, name in enumerate(["legal", "retail"]):
         save_trained(base, "classify", tmp_path / name, seed)
@@ -169,7 +158,7 @@ def test_cross_encoder_here_and_on_a_server(check, tmp_path):
 
 @pytest.mark.parametrize(("task", "head"), [("embed", {}), ("classify", {"num_labels": 3})])
 @pytest.mark.slow
-def test_embeddings_and_classes_on_a_server(check, tmp_path, task, head):
+def test_embeddings_and_classes_on_a_server(tmp_path, task, head):
     base = save_bert(tmp_path / "base", task, **head)
     save_trained(base, task, tmp_path / "legal", 0)
     earlier = shutil.copytree(tmp_path / "legal", tmp_path / "earlier")
@@ -207,7 +196,7 @@ def other_server(model):
         server.shutdown()
 
 
-def test_verdicts_on_another_server(base, rslora, check):
+def test_verdicts_on_another_server(base, rslora):
     without_rslora = reference_model(base, rslora.folder)
     for module in without_rslora.modules():
         if hasattr(module, "scale_layer"):
@@ -223,7 +212,7 @@ def test_verdicts_on_another_server(base, rslora, check):
             assert check(base, rslora.folder, "--url", url)["verdict"] == verdict
 
 
-def test_a_server_that_is_not_running(base, rslora, check):
+def test_a_server_that_is_not_running(base, rslora):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
@@ -231,19 +220,19 @@ def test_a_server_that_is_not_running(base, rslora, check):
 
 
 @pytest.mark.parametrize("method", ["bitsandbytes", "int4"])
-def test_a_base_that_is_quantized_as_it_loads(base, rslora, check, method):
+def test_a_base_that_is_quantized_as_it_loads(base, rslora, method):
     report = check(base, rslora.folder, "--quantization", method)
     assert_agrees(report)
     assert f"{method} weights" in report["notes"][0]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.001), ("bfloat16", 0.3)])
-def test_fp8_has_room_for_rounded_activations(base, rslora, check, dtype, tolerance):
+def test_fp8_has_room_for_rounded_activations(base, rslora, dtype, tolerance):
     report = check(base, rslora.folder, "--quantization", "fp8", "--dtype", dtype)
     assert (report["verdict"], report["tolerance"]) == ("ok", tolerance)
 
 
-def test_a_quantized_checkpoint(check, tmp_path):
+def test_a_quantized_checkpoint(tmp_path):
     shutil.copytree(quantized.CHECKPOINTS / "gptq-desc-act", folder := tmp_path / "base")
     letters = Tokenizer(
         BPE({letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyz ")}, [])

@@ -14,7 +14,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from manylora import LLM, LoRARequest
-from tests.check.test_check import check  # noqa: F401
+from tests.support.check import check
 from tests.support.pictures import image_url_part, picture, text
 from tests.support.server import lora_modules, serve
 from tests.support.vision import VISION_FAMILIES, save_vision_model
@@ -55,20 +55,20 @@ def saved_with_adapter(untrained, root):
     return model, {"lora_request": LoRARequest("a", 1, str(root / "adapter")), "use_tqdm": False}
 
 
-def assert_checked(check, root, *flags):
+def assert_checked(root, *flags):
     report = check(root / "base", root / "adapter", *flags)
     assert report["verdict"] == "ok", report
     assert report["image_gaps"]["peft"] < 1e-4 < report["image_gaps"]["without_tower"]
 
 
 @pytest.fixture(params=["engine", pytest.param("server", marks=pytest.mark.slow)])
-def checked(request, check):
+def checked(request):
     def run(root):
         if request.param == "engine":
-            return assert_checked(check, root)
+            return assert_checked(root)
         modules = lora_modules({"adapter": root / "adapter"})
         with serve(root / "base", "--device", "cpu", *modules) as server:
-            assert_checked(check, root, "--url", server.url)
+            assert_checked(root, "--url", server.url)
 
     return run
 

@@ -6,10 +6,10 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
-from manylora.cli import main
 from manylora.errors import AdapterError, ConfigError
 from tests.adapters.experts.test_forms import compare
 from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
+from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import Trained
 from tests.support.families import OTHER_MIXTURES, build_case, open_base, save_base, save_trained
@@ -129,17 +129,9 @@ def test_ranks_that_share_a_group_or_hold_padding(name, tmp_path):
         case.assert_exact(driver)
 
 
-def assert_check_passes(base, adapter, capsys):
-    capsys.readouterr()
-    status = main(["check", str(base), str(adapter), "--json", "--device", "cpu"])
-    report = json.loads(capsys.readouterr().out)
-    assert status == 0, report
-    assert report["gaps"]["peft"] < 1e-4 and report["gaps"]["base"] > 0.01
-
-
 @pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron"))
 @pytest.mark.parametrize("form", quick(["packed", "tinker"], "packed"))
-def test_check(moe, trained, family, form, capsys):
+def test_check(moe, trained, family, form):
     if family == "mistral4":
         pytest.skip("these adapters change its tower too, and the base has no image processor")
-    assert_check_passes(moe(family), trained(family, form).folder, capsys)
+    assert_check_passes(moe(family), trained(family, form).folder)

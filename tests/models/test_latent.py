@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from manylora.errors import ConfigError
-from tests.models.test_hybrids import assert_check_passes
 from tests.support.adapter_kinds import edit_config, survey
+from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
 from tests.support.marks import WITHOUT_GPU
@@ -122,6 +122,6 @@ def test_a_relative_is_refused_by_the_part_that_it_needs(model_type, part, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dora", "all-linear"])
-def test_check_agrees_with_peft(base, kind, tmp_path, capsys):
+def test_check_agrees_with_peft(base, kind, tmp_path):
     save_trained(base, "generate", tmp_path, 0, **KINDS.get(kind, {"target_modules": kind}))
-    assert_check_passes(base, tmp_path, capsys)
+    assert_check_passes(base, tmp_path)

@@ -1,15 +1,13 @@
 """The ways in which checkpoints and adapters of one family name the same tensors."""
 
-import json
-
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from manylora.cli import main
 from tests.models.test_transformers import save_shrunk
+from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
 from tests.support.tiny import byte_tokenizer, perturb
@@ -81,7 +79,7 @@ def test_the_generic_path_passes_over_what_transformers_does(tmp_path):
 @pytest.mark.parametrize(
     "name", ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "qwen3-vl", "granite"]
 )
-def test_check_takes_the_family(name, tmp_path, capsys):
+def test_check_takes_the_family(name, tmp_path):
     base = (
         save_shrunk(name, tmp_path / "base")
         if name == "granite"
@@ -91,7 +89,4 @@ def test_check_takes_the_family(name, tmp_path, capsys):
     # These bases have no processor files, without which a tower's LoRA cannot be checked.
     targets = {"target_modules": "all-linear", "exclude_modules": r".*(visual|vision|modal).*"}
     save_trained(base, "generate", tmp_path / "adapter", 0, **targets)
-    capsys.readouterr()
-    status = main(["check", str(base), str(tmp_path / "adapter"), "--json", "--device", "cpu"])
-    report = json.loads(capsys.readouterr().out)
-    assert status == 0 and report["gaps"]["peft"] < 1e-4 < 0.01 < report["gaps"]["base"], report
+    assert_check_passes(base, tmp_path / "adapter")

@@ -17,6 +17,7 @@ from manylora.cli import main
 from manylora.errors import AdapterError
 from tests.support import expert_forms
 from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
+from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import BOTH, FORMS, PREFIX, stored_bytes
 from tests.support.families import MIXTURES, OTHER_MIXTURES, open_base, save_base
@@ -142,13 +143,8 @@ def test_an_adapter_takes_the_memory_of_its_file(moe, trained):
         for form in (FORMS if family == "qwen3-moe" else FEW)
     ],
 )
-def test_check(moe, trained, family, form, capsys):
-    folder = trained(family, form).folder
-    capsys.readouterr()
-    status = main(["check", str(moe(family)), str(folder), "--json", "--device", "cpu"])
-    report = json.loads(capsys.readouterr().out)
-    assert (status, report["verdict"]) == (0, "ok"), report
-    assert report["gaps"]["peft"] < 1e-4 < 0.01 < report["gaps"]["base"]
+def test_check(moe, trained, family, form):
+    report = assert_check_passes(moe(family), trained(family, form).folder)
     assert any("experts" in site and "LoRA rank" in what for site, what in report["placed"].items())
     rewritten = any("in PEFT's own layout" in note for note in report["notes"])
     assert rewritten == (not form.startswith(("packed", "gate-up", "down")))

@@ -1,6 +1,5 @@
 """An adapter from the original gives its trained output on a rescaled base."""
 
-import json
 import shutil
 
 import pytest
@@ -8,13 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from manylora import LLM, AdapterError, LoRARequest, SamplingParams
-from manylora.cli import main
 from manylora.config.engine import EngineConfig, Rescaling
 from manylora.models.rescaling.recover import compare
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.sources import identify
 from tests.support.adapter_kinds import load, survey
+from tests.support.check import check
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import FORMS
 from tests.support.families import save_base, save_trained
@@ -210,7 +209,7 @@ def test_a_saved_norm_is_refused_where_a_scale_cannot_be_known(tiny_llama, tmp_p
         ),
     ],
 )
-def test_check(family, form, tmp_path, capsys):
+def test_check(family, form, tmp_path):
     original = save_base(family, "generate", tmp_path / "original")
     byte_tokenizer().save_pretrained(original)
     base = save_rescaled(original, tmp_path / "smooth")
@@ -221,13 +220,8 @@ def test_check(family, form, tmp_path, capsys):
         base = save_rounded(base, tmp_path / "int8")
         save_adapter(original, adapter, use_dora=True, modules_to_save=["input_layernorm"])
 
-    def report(*flags):
-        capsys.readouterr()
-        main(["check", str(base), str(adapter), "--json", "--device", "cpu", *flags])
-        return json.loads(capsys.readouterr().out)
-
-    assert report()["verdict"] == "refused"
-    folded = report("--original-model", str(original))
+    assert check(base, adapter)["verdict"] == "refused"
+    folded = check(base, adapter, "--original-model", original)
     assert folded["verdict"] == "ok"
     assert folded["gaps"]["peft"] < 1e-4
     assert any("scales are folded" in note for note in folded["notes"])
