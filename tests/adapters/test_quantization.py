@@ -8,12 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from manylora.adapters import load_adapter
-from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError
-from manylora.models.loading.spec import read_model_spec
 from manylora.sources.layout import model_files
 from manylora.sources.tree import LocalTree
-from manylora.weights.checkpoint import FileCheckpoint
+from tests.support.adapter_kinds import survey
 from tests.support.quantized import CHECKPOINTS, make_base, save_adapter
 
 
@@ -23,11 +21,6 @@ def files(tmp_path_factory):
         path.name: path.read_bytes()
         for path in save_adapter(tmp_path_factory.mktemp("adapter")).iterdir()
     }
-
-
-def survey(folder, **settings):
-    model_spec = read_model_spec(EngineConfig(model=str(folder), **settings))
-    return model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))[1]
 
 
 def load(files, base, **fields):

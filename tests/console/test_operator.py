@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import json
 import shutil
 import signal
 import uuid
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.adapter_kinds import edit_config
 from tests.support.console import column, look, press, sign_in, signed_in, visit
 from tests.support.server import serve, wait_until
 from tests.support.tenant_fleet import ask, route
@@ -83,9 +83,7 @@ def test_usage_is_plotted_and_its_names_stay_text(front, root):
 
 def test_an_adapter_whose_only_replica_is_down_comes_first(tiny_llama, tiny_adapters, tmp_path):
     warned = shutil.copytree(tiny_adapters["a"], tmp_path / "warned")
-    config = json.loads((warned / "adapter_config.json").read_text())
-    config["base_model_name_or_path"] = f"{tiny_llama}-bnb-4bit"
-    (warned / "adapter_config.json").write_text(json.dumps(config))
+    edit_config(warned, base_model_name_or_path=f"{tiny_llama}-bnb-4bit")
     modules = [tiny_llama, "--lora-modules", f"a={tiny_adapters['a']}", f"warned={warned}"]
     with (
         serve(*modules, wait=False) as staying,

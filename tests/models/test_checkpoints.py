@@ -7,27 +7,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError, ConfigError, RequestError
 from manylora.models import Bert
 from manylora.models.loading.spec import read_model_spec
 from manylora.protocol import Pooling
+from tests.support.adapter_kinds import edit_base_tensors, edit_tensors
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES, Case, open_base, save_base, save_trained
 
 PROMPT = random_prompt(12, 0)
 LOGITS = Pooling(use_activation=False)
-
-
-def rewrite(folder, change, stem="model"):
-    path = folder / f"{stem}.safetensors"
-    save_file(
-        change({key: tensor.clone() for key, tensor in load_file(path).items()}),
-        path,
-        {"format": "pt"},
-    )
 
 
 def assert_matches(name, task, base, references, **settings):
@@ -104,7 +95,7 @@ def gemma3_layout(prefix):
 def test_other_layouts_load(name, task, saved_as, change, tmp_path):
     base = save_base(name, task, tmp_path, getattr(transformers, saved_as))
     reference = open_base(base, task)
-    rewrite(base, change)
+    edit_base_tensors(base, change)
     assert_matches(name, task, base, {None: reference})
 
 
@@ -122,11 +113,7 @@ def test_an_adapter_in_the_older_gemma3_layout_applies(tmp_path):
             key,
         )
 
-    rewrite(
-        folder,
-        lambda tensors: {older(key): tensor for key, tensor in tensors.items()},
-        "adapter_model",
-    )
+    edit_tensors(folder, lambda tensors: {older(key): tensor for key, tensor in tensors.items()})
     assert_matches("gemma3-multimodal", "generate", base, {None: open_base(base)} | references)
 
 
@@ -191,7 +178,7 @@ def test_a_base_without_a_head_serves_only_adapters_that_bring_one(
 
 
 def test_a_tensor_that_nothing_explains_is_refused(tmp_path):
-    rewrite(
+    edit_base_tensors(
         save_base("bert", "embed", tmp_path),
         lambda tensors: tensors | {"linear.weight": torch.ones(4, 64)},
     )

@@ -5,10 +5,9 @@ from copy import deepcopy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from manylora.errors import ConfigError
-from tests.support.adapter_kinds import edit_config, survey
+from tests.support.adapter_kinds import edit_base_tensors, edit_config, survey
 from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
@@ -93,9 +92,8 @@ def test_kimis_config_and_a_drafting_layer(tmp_path):
     """Published checkpoints name code of their own, and have one more layer than they use."""
     base = save_base("deepseek-v3", "generate", tmp_path)
     reference = open_base(base)
-    tensors = load_file(base / "model.safetensors")
-    tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
-    save_file(tensors, base / "model.safetensors")
+    drafter = {"model.layers.2.eh_proj.weight": torch.ones(64, 128)}
+    edit_base_tensors(base, lambda tensors: tensors | drafter)
     fields = {"model_type": "kimi_k2", "num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}
     fields["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     edit_config(base, file="config.json", **fields)

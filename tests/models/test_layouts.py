@@ -4,19 +4,14 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.models.test_transformers import save_shrunk
+from tests.support.adapter_kinds import edit_base_tensors
 from tests.support.check import assert_check_passes
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
 from tests.support.tiny import byte_tokenizer, perturb
-
-
-def edit(base, change):
-    save_file(
-        change(load_file(base / "model.safetensors")), base / "model.safetensors", {"format": "pt"}
-    )
 
 
 def assert_matches(base, folder, reference, plain):
@@ -27,7 +22,7 @@ def assert_matches(base, folder, reference, plain):
 
 def test_qwen3_5_takes_an_adapter_from_its_text_class_and_passes_over_its_drafter(tmp_path):
     base = save_base("qwen3.5", "generate", tmp_path / "base")
-    edit(
+    edit_base_tensors(
         base,
         lambda tensors: (
             tensors | {"mtp.fc.weight": torch.ones(2, 2), "mtp.layers.0.norm.weight": torch.ones(2)}
@@ -55,13 +50,15 @@ def test_gemma4_passes_over_its_towers_and_the_keys_that_sharing_layers_store(tm
     base = save_base("gemma4-small", "generate", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     plain, layer = open_base(base), "model.language_model.layers.3.self_attn"
-    edit(
+    edit_base_tensors(
         base,
         lambda tensors: (
             tensors | {f"{layer}.{name}.weight": torch.ones(4) for name in ("k_proj", "k_norm")}
         ),
     )
-    edit(base, lambda tensors: tensors | {"model.vision_embedder.pos_embedding": torch.ones(4)})
+    edit_base_tensors(
+        base, lambda tensors: tensors | {"model.vision_embedder.pos_embedding": torch.ones(4)}
+    )
     assert_matches(base, tmp_path / "adapter", reference, plain)
 
 
@@ -69,7 +66,7 @@ def test_the_generic_path_passes_over_what_transformers_does(tmp_path):
     base = save_shrunk("gpt_neox", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     plain = open_base(base)
-    edit(
+    edit_base_tensors(
         base, lambda tensors: tensors | {"gpt_neox.layers.0.attention.masked_bias": torch.ones(())}
     )
     assert_matches(base, tmp_path / "adapter", reference, plain)

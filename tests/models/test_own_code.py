@@ -29,8 +29,7 @@ def build(folder, fields, **settings):
 
 def with_fields(base, folder, **fields):
     shutil.copytree(base, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | fields))
+    edit_config(folder, file="config.json", **fields)
     return folder
 
 

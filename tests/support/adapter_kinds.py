@@ -54,6 +54,12 @@ def edit_tensors(folder, edit):
     )
 
 
+def edit_base_tensors(base, edit):
+    file = base / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(edit(tensors), file, {"format": "pt"})
+
+
 def renaming(old, new):
     return lambda folder, _: edit_tensors(
         folder, lambda ts: {key.replace(old, new, 1): t for key, t in ts.items()}

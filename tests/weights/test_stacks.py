@@ -2,7 +2,6 @@
 same values.
 """
 
-import json
 import shutil
 
 import pytest
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from manylora.cli import main
 from manylora.errors import ConfigError
+from tests.support.adapter_kinds import edit_config
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES, open_base, save_base, save_trained
 from tests.support.formats import nvfp4, write_quantized
@@ -23,10 +23,7 @@ def rewritten(base, folder, tensors, quantization=None):
         {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors"
     )
     if quantization:
-        config = json.loads((base / "config.json").read_text()) | {
-            "quantization_config": quantization
-        }
-        (folder / "config.json").write_text(json.dumps(config))
+        edit_config(folder, file="config.json", quantization_config=quantization)
     return folder
 
 

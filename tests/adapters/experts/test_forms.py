@@ -1,6 +1,5 @@
 """Every stored form against the model that it was trained to be, all in one batch with the base."""
 
-import json
 import shutil
 from copy import deepcopy
 
@@ -214,10 +213,7 @@ def test_gpt_oss_in_mxfp4(moe, trained, tmp_path):
         weight = getattr(reference.get_submodule(PREFIX + module).get_base_layer(), parameter)
         weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     save_file(tensors, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text()) | {
-        "quantization_config": {"quant_method": "mxfp4"}
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(folder, file="config.json", quantization_config={"quant_method": "mxfp4"})
     with Driver(folder, dtype="float32", **ON_GPU) as driver:
         adapter = driver.load(trained("gpt-oss", "packed").folder)
         [answer] = driver.generate(
@@ -278,8 +274,7 @@ def test_experts_in_fp8_blocks(moe, trained, tmp_path):
     save_file(tensors, stored / "model.safetensors")
     save_file(values, expanded / "model.safetensors")
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
-    config = json.loads((stored / "config.json").read_text()) | {"quantization_config": scheme}
-    (stored / "config.json").write_text(json.dumps(config))
+    edit_config(stored, file="config.json", quantization_config=scheme)
     packed = trained("qwen3-moe", "packed")
     with Driver(stored, dtype="float32", **ON_GPU) as driver:
         [answer] = driver.generate(

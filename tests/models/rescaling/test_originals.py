@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from manylora import AdapterError, ConfigError, cli
 from manylora.config.args import EngineArgs
@@ -14,7 +13,7 @@ from manylora.frontend.rescaling import with_rescaling
 from manylora.sources import DiskCache, fetch_model
 from manylora.sources.provenance import card_original, rescaling_evidence
 from manylora.sources.tree import LocalTree
-from tests.support.adapter_kinds import edit_config, load, survey
+from tests.support.adapter_kinds import edit_base_tensors, edit_config, load, survey
 from tests.support.hub import go_offline, hub  # noqa: F401
 from tests.support.quantized import CHECKPOINTS, make_base
 from tests.support.rescaled import save_rescaled, save_rounded, write_card
@@ -33,6 +32,11 @@ def find(base, **settings):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def folder(tiny_adapters, tmp_path):
+    return shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
 
 
 @pytest.fixture
@@ -160,10 +164,11 @@ def test_without_an_original_both_cures_are_given(hub, tiny_adapters, declared, 
 def _tuned(tiny_llama, folder):
     shutil.copytree(tiny_llama, folder)
     torch.manual_seed(0)
-    tensors = load_file(folder / "model.safetensors")
-    save_file(
-        {name: each + 0.001 * torch.randn_like(each) for name, each in tensors.items()},
-        folder / "model.safetensors",
+    edit_base_tensors(
+        folder,
+        lambda tensors: {
+            name: each + 0.001 * torch.randn_like(each) for name, each in tensors.items()
+        },
     )
     return folder
 
@@ -210,10 +215,7 @@ def test_a_card_that_names_a_relative_still_shows_rescaling(tiny_llama, undeclar
         ("other/Tiny-AWQ", "as it is, with a warning"),
     ],
 )
-def test_the_name_in_an_adapter_decides_whether_it_is_folded(
-    origin, outcome, tiny_adapters, declared, tmp_path
-):
-    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+def test_the_name_in_an_adapter_decides_whether_it_is_folded(origin, outcome, folder, declared):
     edit_config(folder, base_model_name_or_path=origin)
     rescaling = Rescaling(names=("acme/Tiny-small@main",), original="org/Tiny", scales=Scales())
     weights = load(folder, survey(declared, rescaling=rescaling))
@@ -237,10 +239,7 @@ def test_the_name_in_an_adapter_decides_whether_it_is_folded(
         ("acme/Tiny-W4A16", "org/Tiny", "org/Tiny-GPTQ-Int8", True),
     ],
 )
-def test_names_of_folders_and_branches(
-    base, original, origin, is_folded, tiny_adapters, declared, tmp_path
-):
-    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+def test_names_of_folders_and_branches(base, original, origin, is_folded, folder, declared):
     edit_config(folder, base_model_name_or_path=origin)
     names = [base]
     if "@" in base:
@@ -250,10 +249,7 @@ def test_names_of_folders_and_branches(
 
 
 @pytest.mark.parametrize(("base", "original"), [("Tiny", None), ("/awq/Tiny", "org/Tiny-Base")])
-def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(
-    base, original, tiny_adapters, declared, tmp_path
-):
-    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(base, original, folder, declared):
     edit_config(folder, base_model_name_or_path="org/Tiny")
     rescaling = Rescaling(names=(base,), original=original)
     with pytest.raises(AdapterError, match="--original-model"):
@@ -261,10 +257,9 @@ def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(
 
 
 def test_an_adapters_owner_is_not_told_where_the_models_are(
-    tiny_llama, tiny_adapters, declared, tmp_path, monkeypatch
+    tiny_llama, folder, declared, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path="tiny")
 
     def told(rescaling):
@@ -314,8 +309,7 @@ def test_the_card_of_a_base_in_s3_is_no_part_of_its_download(s3_server, tiny_lla
     assert find(url).scales
 
 
-def test_a_name_that_fits_both_is_refused(tiny_adapters, declared, tmp_path):
-    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+def test_a_name_that_fits_both_is_refused(folder, declared):
     edit_config(folder, base_model_name_or_path="/data/tiny")
     rescaling = Rescaling(names=("/int4/tiny",), original="/bf16/tiny", scales=Scales())
     with pytest.raises(AdapterError, match="fits both"):

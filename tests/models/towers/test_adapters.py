@@ -1,6 +1,5 @@
 """The forms in which adapters on a tower are saved, against PEFT."""
 
-import json
 import re
 import shutil
 
@@ -8,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from manylora.errors import AdapterError
+from tests.support.adapter_kinds import edit_config, edit_tensors
 from tests.support.engine import Driver
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
 from tests.support.vision import open_vision_model, save_vision_adapter, save_vision_model
@@ -41,11 +41,8 @@ def check(name, base, folder, served=None):
 def rewrite(folder, target, rename, **config):
     """Copy an adapter, with the keys that `rename` gives. It drops a tensor by giving None."""
     shutil.copytree(folder, target)
-    tensors = load_file(folder / "adapter_model.safetensors")
-    renamed = {rename(key): tensor for key, tensor in tensors.items() if rename(key)}
-    save_file(renamed, target / "adapter_model.safetensors")
-    fields = json.loads((folder / "adapter_config.json").read_text())
-    (target / "adapter_config.json").write_text(json.dumps(fields | config))
+    edit_tensors(target, lambda old: {rename(key): old[key] for key in old if rename(key)})
+    edit_config(target, **config)
     return target
 
 

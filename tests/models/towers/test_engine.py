@@ -23,6 +23,7 @@ from manylora.runner.backends.cpu import CpuBackend
 from manylora.runner.images import budgets
 from manylora.runner.runner import Runner
 from manylora.scheduler.plan import PrefillBudget
+from tests.support.adapter_kinds import edit_config
 from tests.support.engine import Driver, random_prompt
 from tests.support.formats import FORMATS, write_quantized
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
@@ -319,8 +320,7 @@ def test_without_its_tower_a_model_serves_text(cause, tmp_path, caplog):
         (base / "model.safetensors").unlink()
         save_file(kept, base / "model.safetensors")
     elif cause == "unknown tower":
-        config = json.loads((base / "config.json").read_text())
-        (base / "config.json").write_text(json.dumps(config | {"vision_feature_layer": -2}))
+        edit_config(base, file="config.json", vision_feature_layer=-2)
     with (
         caplog.at_level(logging.WARNING),
         Driver(base, device="cpu", language_model_only=cause == "flag") as driver,

@@ -17,6 +17,7 @@ from manylora.kernels.formats import Dense, Joined
 from manylora.layers import Linear
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
+from tests.support.adapter_kinds import edit_config
 from tests.support.compiling import CARDS
 from tests.support.engine import Driver
 from tests.support.families import open_base, save_base
@@ -223,8 +224,7 @@ def test_other_layouts_of_the_same_codes(name, edit, fields, adapters, tmp_path)
 
 
 def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path):
-    config = json.loads((edited("modelopt-fp8", tmp_path) / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    edit_config(edited("modelopt-fp8", tmp_path), file="config.json", quantization_config=None)
     described = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
     (tmp_path / "hf_quant_config.json").write_text(
         json.dumps({"quantization": described}), "utf-8-sig"
