@@ -21,6 +21,7 @@ from manylora.chat.conversation import read_scored
 from manylora.engine.thread import ThreadChannel
 from manylora.images.urls import ImageUrls
 from manylora.text.chat import ChatOptions
+from tests.support.marks import quick
 from tests.support.pictures import (
     file_of,
     image_url_part,
@@ -28,13 +29,13 @@ from tests.support.pictures import (
     picture,
     reference_inputs,
     text,
+    user,
 )
 from tests.support.server import lora_modules, serve
 from tests.support.vision import (
     IMAGE_TOKEN,
     open_vision_model,
-    save_vision_adapter,
-    save_vision_model,
+    save_model_and_adapter,
 )
 
 FIRST = picture(72, 40, seed=1)
@@ -42,6 +43,7 @@ SECOND = picture(30, 50, seed=2)
 IMAGE = {"type": "image"}
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+NAMES = ("mistral3", "qwen3.5", "qwen2.5-vl", "gemma3", "gemma4-large", "smolvlm")
 SIZES = {"device": "cpu", "max_model_len": 512}
 PAIR_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}: {% for part in message.content %}"
@@ -54,18 +56,9 @@ RERANKER = {
 }
 
 
-def user(*content):
-    return [{"role": "user", "content": list(content)}]
-
-
-def build(name, root):
-    base = save_vision_model(name, root / "base")
-    return base, save_vision_adapter(base, root / "adapter")
-
-
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return build("qwen3-vl", tmp_path_factory.mktemp("qwen"))
+    return save_model_and_adapter("qwen3-vl", tmp_path_factory.mktemp("qwen"))
 
 
 @torch.no_grad()
@@ -76,18 +69,9 @@ def gap(result, model, inputs):
     return abs(output.cumulative_logprob - float(expected))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mistral3",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("qwen3.5", "qwen2.5-vl", "gemma3", "gemma4-large", "smolvlm")
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", quick(NAMES, "mistral3"))
 def test_every_form_of_prompt_gives_pefts_answer(name, tmp_path):
-    base, adapter = build(name, tmp_path)
+    base, adapter = save_model_and_adapter(name, tmp_path)
     processor = open_processor(base)
     messages = user(IMAGE, text("or"), IMAGE)
     inputs = reference_inputs(processor, messages, [FIRST, SECOND])
@@ -119,7 +103,7 @@ def test_every_form_of_prompt_gives_pefts_answer(name, tmp_path):
 
 @pytest.mark.slow
 def test_gemma_3_pans_and_scans_when_asked(tmp_path):
-    base, adapter = build("gemma3", tmp_path)
+    base, adapter = save_model_and_adapter("gemma3", tmp_path)
     keywords = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
     inputs = reference_inputs(open_processor(base), user(IMAGE), [FIRST], **keywords)
     assert len(inputs["pixel_values"]) == 3

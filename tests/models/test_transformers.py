@@ -16,6 +16,7 @@ from manylora.models.transformers.decoder import TransformersDecoder
 from tests.models.test_state import WITHOUT_GPU, check, check_a_hard_life
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import Case, open_base, save_trained
+from tests.support.marks import quick
 from tests.support.shrunk import shrunk_config
 from tests.support.tiny import SPREAD, save_adapter
 
@@ -84,15 +85,7 @@ def build_case(model_type, root):
     return Case(model_type, "generate", base, {None: plain} | references)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        name
-        if name in ("cohere2", "granitemoehybrid")
-        else pytest.param(name, marks=pytest.mark.slow)
-        for name in TRIED
-    ],
-)
+@pytest.mark.parametrize("model_type", quick(TRIED, "cohere2", "granitemoehybrid"))
 def test_on_the_cpu(model_type, tmp_path):
     check_a_hard_life(build_case(model_type, tmp_path), 1e-4, 1e-4, device="cpu")
 

@@ -29,6 +29,7 @@ from tests.support.pictures import (
     picture,
     reference_inputs,
     text,
+    user,
 )
 from tests.support.server import healthy_router, lora_modules, serve
 from tests.support.vision import (
@@ -93,10 +94,6 @@ def processor(files):
 @pytest.fixture(scope="module")
 def peft(files):
     return open_vision_model(files.base, files.adapters["tower"])
-
-
-def user(*content):
-    return [{"role": "user", "content": list(content)}]
 
 
 def chat(server, model, messages, **extra):

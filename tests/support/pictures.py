@@ -46,6 +46,10 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+def user(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
 def _import_class(name, prefix):
     """Some modules ask torchvision's image processor for functions that Pillow's has too."""
     family, name = name.split(".")

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.support.families import FAMILIES, need_model_type
-from tests.support.tiny import byte_tokenizer, perturb
+from tests.support.tiny import byte_tokenizer, reference_model, save_adapter
 
 IMAGE_TOKEN = 259
 """Each family's special tokens follow those of `byte_tokenizer`, and the image's comes first."""
@@ -260,17 +259,15 @@ def save_vision_model(name, folder, **overrides):
 
 def open_vision_model(base, adapter=None):
     """transformers' reading of the model, with PEFT's of an adapter."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        base, dtype=torch.float32, attn_implementation="eager"
-    )
-    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+    return reference_model(base, adapter, transformers.AutoModelForImageTextToText)
 
 
 def save_vision_adapter(base, folder, seed=0, **lora_config):
     """By default it is on every linear layer, those of the tower and the projector included."""
-    torch.manual_seed(seed)
-    config = LoraConfig(**{"r": 8, "lora_alpha": 8, "target_modules": "all-linear"} | lora_config)
-    model = get_peft_model(open_vision_model(base), config)
-    perturb(model)
-    model.save_pretrained(folder)
-    return Path(folder)
+    auto_class = transformers.AutoModelForImageTextToText
+    return save_adapter(base, folder, seed, auto_class=auto_class, **lora_config)
+
+
+def save_model_and_adapter(name, root):
+    base = save_vision_model(name, root / "base")
+    return base, save_vision_adapter(base, root / "tower")

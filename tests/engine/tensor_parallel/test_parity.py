@@ -13,6 +13,7 @@ from manylora.errors import ConfigError, EngineDeadError
 from tests.support import adapter_kinds
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import CASES, build_case
+from tests.support.marks import WITHOUT_GPU
 from tests.support.tiny import (
     SPREAD,
     largest_gap,
@@ -200,9 +201,7 @@ def test_smollm2_itself(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="Triton's interpreter is for machines without a GPU"
-)
+@WITHOUT_GPU
 def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     base, built = build_kinds(GPU_KINDS, tmp_path, tied=True, num_hidden_layers=2, **SMOLLM2_HEADS)

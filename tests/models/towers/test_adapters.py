@@ -10,7 +10,12 @@ from manylora.errors import AdapterError
 from tests.support.adapter_kinds import edit_config, edit_tensors
 from tests.support.engine import Driver
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
-from tests.support.vision import open_vision_model, save_vision_adapter, save_vision_model
+from tests.support.vision import (
+    open_vision_model,
+    save_model_and_adapter,
+    save_vision_adapter,
+    save_vision_model,
+)
 
 QWEN_BEFORE_4_52 = {r"model\.visual": "visual", r"model\.language_model": "model"}
 LLAVA_BEFORE_4_52 = {
@@ -55,8 +60,7 @@ def test_former_spellings(name, tmp_path):
                 return f"base_model.model.{re.sub(current, former, path, count=1)}"
         return key
 
-    base = save_vision_model(name, tmp_path / "base")
-    folder = save_vision_adapter(base, tmp_path / "new")
+    base, folder = save_model_and_adapter(name, tmp_path)
     keys = load_file(folder / "adapter_model.safetensors")
     # Whole paths, so that the config too has only the former names.
     paths = {respell(key).removeprefix("base_model.model.").partition(".lora_")[0] for key in keys}
@@ -102,8 +106,7 @@ def test_gemma_4s_targets_may_name_the_clamping_module(tmp_path):
 
 def test_lora_that_stayed_zero_on_the_tower_may_have_any_name(tmp_path):
     """Some trainers of text take Gemma 4's clamping modules away, since PEFT refuses them."""
-    base = save_vision_model("gemma4-small", tmp_path / "base")
-    folder = save_vision_adapter(base, tmp_path / "own")
+    base, folder = save_model_and_adapter("gemma4-small", tmp_path)
 
     def unwrapped(name):
         return rewrite(folder, tmp_path / name, lambda key: key.replace(".linear.", "."))
@@ -127,8 +130,7 @@ def test_lora_that_stayed_zero_on_the_tower_may_have_any_name(tmp_path):
     ],
 )
 def test_what_cannot_apply_to_the_tower_is_refused(rename, config, cause, tmp_path):
-    base = save_vision_model("qwen3-vl", tmp_path / "base")
-    folder = save_vision_adapter(base, tmp_path / "whole")
+    base, folder = save_model_and_adapter("qwen3-vl", tmp_path)
     with Driver(base, device="cpu") as driver, pytest.raises(AdapterError, match=cause):
         driver.load(rewrite(folder, tmp_path / "broken", rename, **config))
 

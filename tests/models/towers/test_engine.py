@@ -28,19 +28,19 @@ from tests.support.engine import Driver, random_prompt
 from tests.support.formats import FORMATS, write_quantized
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
 from tests.support.tiny import save_adapter
-from tests.support.vision import open_vision_model, save_vision_adapter, save_vision_model
+from tests.support.vision import (
+    open_vision_model,
+    save_model_and_adapter,
+    save_vision_adapter,
+    save_vision_model,
+)
 
 EXACT = 1e-4
 
 
-def build(name, root):
-    base = save_vision_model(name, root / "base")
-    return base, save_vision_adapter(base, root / "tower")
-
-
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return build("qwen3.5", tmp_path_factory.mktemp("qwen"))
+    return save_model_and_adapter("qwen3.5", tmp_path_factory.mktemp("qwen"))
 
 
 def check(answers, base, folder):
@@ -103,7 +103,7 @@ def test_a_snapshot_inside_or_after_an_image_is_resumed_without_the_tower(qwen):
 
 @pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
 def test_preemption_and_drafts_change_no_answer(name, tmp_path):
-    base, folder = build(name, tmp_path)
+    base, folder = save_model_and_adapter(name, tmp_path)
     prompts = [ImagePrompt(name, 3, (4, 6, seed), 2, (3, 2, 9), seed) for seed in range(4)]
     settings = {
         "kv_cache_memory_bytes": 160 * 2**10 if name == "gemma3" else 96 * 2**10,
@@ -138,7 +138,7 @@ def test_images_are_encoded_over_several_steps_on_any_ranks(name, ranks, tmp_pat
     monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(8, 1e9))
     # The first step ends before any image, and the stream that it starts paces all later ones.
     monkeypatch.setattr(CpuBackend, "step_tokens", lambda *_: 32)
-    base, folder = build(name, tmp_path)
+    base, folder = save_model_and_adapter(name, tmp_path)
     prompts = [ImagePrompt(name, 33, (4, 6, seed), 5) for seed in range(2)]
     with Driver(base, device="cpu", online=True, tensor_parallel_size=ranks) as driver:
         encoder = driver.engine._runner.images.encoder
@@ -311,7 +311,7 @@ def test_a_tower_that_cannot_load_names_the_flag_that_leaves_it_out(more_layers,
 
 @pytest.mark.parametrize("cause", ["flag", "no weights", "only a projector", "unknown tower"])
 def test_without_its_tower_a_model_serves_text(cause, tmp_path, caplog):
-    base, folder = build("mistral3", tmp_path)
+    base, folder = save_model_and_adapter("mistral3", tmp_path)
     reference = open_vision_model(base, folder)
     if cause in ("no weights", "only a projector"):
         dropped = "vision_tower|projector" if cause == "no weights" else "vision_tower"

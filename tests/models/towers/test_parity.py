@@ -12,16 +12,19 @@ from manylora.runner.images.inputs import example_images
 from tests.support.engine import Driver, random_prompt
 from tests.support.graphs import padded_step
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
+from tests.support.marks import WITHOUT_GPU, quick
 from tests.support.tiny import SPREAD
 from tests.support.vision import (
     IMAGE_TOKEN,
     VISION_FAMILIES,
     open_vision_model,
+    save_model_and_adapter,
     save_vision_adapter,
     save_vision_model,
 )
 
 LIKE_ANOTHER = ("qwen3-vl-moe", "qwen3.5-moe", "smolvlm2")
+DISTINCT = [name for name in VISION_FAMILIES if name not in LIKE_ANOTHER]
 TWO_WAY = ("gemma3", "gemma4-large", "gemma4-unified")
 LANGUAGE_ONLY = r".*(language|text)_model.*\.(q_proj|o_proj|out_proj)"
 SOME_OF_BOTH = r".*(\.qkv|\.fc1|attention\.v_proj|v_proj\.linear|(language|text)_model.*q_proj)"
@@ -114,13 +117,7 @@ def is_far(others, own):
     return others.mean() > 0.01
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.slow if name in LIKE_ANOTHER else ())
-        for name in VISION_FAMILIES
-    ],
-)
+@pytest.mark.parametrize("name", quick(VISION_FAMILIES, *DISTINCT))
 def test_matches_peft(name, tmp_path):
     case = VisionCase.build(name, tmp_path)
     # Steps this short end inside most images.
@@ -130,21 +127,12 @@ def test_matches_peft(name, tmp_path):
         case.check_prefixes(driver, is_exact)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name == "qwen3-vl" else pytest.mark.slow)
-        for name in VISION_FAMILIES
-        if name not in LIKE_ANOTHER
-    ],
-)
+@WITHOUT_GPU
+@pytest.mark.parametrize("name", quick(DISTINCT, "qwen3-vl"))
 @pytest.mark.parametrize("padded", [False, True])
 def test_tritons_kernels_match_peft(name, padded, tmp_path, monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("the interpreter runs only without a GPU")
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
-    base = save_vision_model(name, tmp_path / "base")
-    folder = save_vision_adapter(base, tmp_path / "tower")
+    base, folder = save_model_and_adapter(name, tmp_path)
     prompt = ImagePrompt(name, 50 if name == "gemma3" else 3, (2, 3, 1), 2)
     with Driver(base, device="cpu") as driver:
         if padded:
