@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from manylora import ConfigError, EngineArgs, LoRARequest, RequestError, SamplingParams
+from manylora import LoRARequest, RequestError, SamplingParams
 from tests.support.engine import random_prompt
 from tests.support.rollouts import processed_logits
 from tests.support.training import base, device, llm, policy  # noqa: F401
@@ -76,11 +76,3 @@ def test_masks_need_no_logprobs_and_are_bounded(llm, monkeypatch):
     monkeypatch.setattr("manylora.frontend.output_state.MAX_MASK_TOKENS", 49)
     with pytest.raises(RequestError, match="lower top_k"):
         llm.generate(PROMPT, params, use_tqdm=False)
-
-
-@pytest.mark.parametrize(
-    "settings", [{"logprobs_mode": "processed"}, {"return_sampling_mask": True}]
-)
-def test_a_bad_setting_is_named(settings):
-    with pytest.raises(ConfigError, match=next(iter(settings))):
-        EngineArgs("m", **settings).resolved()

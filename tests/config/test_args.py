@@ -178,6 +178,13 @@ def test_settings_may_change_until_the_engine_is_built(monkeypatch):
         {"adapter_memory": "-1"},
         {"hf_overrides": len},
         {"dtype": "int4"},
+        {"logprobs_mode": "processed"},
+        {"return_sampling_mask": True},
+        {"limit_mm_per_prompt": {"images": 4}},
+        {"limit_mm_per_prompt": "image=-1"},
+        {"media_io_kwargs": {"image": {}}},
+        {"enable_mm_embeds": True},
+        {"default_mm_loras": {"image": "a"}},
     ],
 )
 def test_a_bad_setting_is_named(settings):
@@ -279,18 +286,3 @@ def test_the_api_server_module_runs_serve(monkeypatch, capsys):
 )
 def test_vllms_limits_on_images_are_read_in_each_form(limit):
     assert EngineArgs("m", limit_mm_per_prompt=limit).resolved().limit_mm_per_prompt["image"] == 4
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("limit_mm_per_prompt", {"images": 4}),
-        ("limit_mm_per_prompt", "image=-1"),
-        ("media_io_kwargs", {"image": {}}),
-        ("enable_mm_embeds", True),
-        ("default_mm_loras", {"image": "a"}),
-    ],
-)
-def test_vllms_other_settings_for_media_are_refused_by_name(name, value):
-    with pytest.raises(ConfigError, match=name):
-        EngineArgs("m", **{name: value}).resolved()

@@ -40,7 +40,15 @@ def picking(fleet, keys=(), tenants=None, tracer=None, **settings):
 
 @contextlib.asynccontextmanager
 async def gateway(
-    replicas, folder, adapt, *, keys=(), tenants=None, fallbacks=0, tracer=None, **settings
+    replicas,
+    folder,
+    adapt=EnvoyConfig.route_by_header,
+    *,
+    keys=(),
+    tenants=None,
+    fallbacks=0,
+    tracer=None,
+    **settings,
 ):
     async with (
         fleet_of(replicas, **settings) as fleet,
@@ -105,7 +113,7 @@ async def test_bodies_and_streams_pass_whole_in_each_mode(
 async def test_the_pickers_span_is_the_parent_of_the_replicas(pair, tmp_path):
     with receiving() as receiver:
         tracer = open_tracer(receiver.grpc_url, "manylora-router")
-        async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, tracer=tracer) as envoy:
+        async with gateway(pair, tmp_path, tracer=tracer) as envoy:
             await envoy.answer("left", headers={"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
             await eventually(lambda: envoy.knows(pair[0]).in_flight == 0)
         tracer.close()
@@ -247,7 +255,7 @@ async def test_health_over_a_certificate_that_is_renewed(pair, tmp_path):
 
 async def test_a_tenant_reaches_only_its_own_adapters(pair, tmp_path):
     (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: left}")
-    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, tenants=str(file)) as envoy:
+    async with gateway(pair, tmp_path, tenants=str(file)) as envoy:
         assert (await envoy.complete("left")).status == 401
         envoy.http.headers["x-api-key"] = "key"
         assert [(await envoy.complete(name)).status for name in ("left", "right")] == [200, 404]
@@ -262,7 +270,7 @@ async def test_a_tenant_reaches_only_its_own_adapters(pair, tmp_path):
 async def test_an_alias_lends_nothing_through_a_replica_that_would_name_it(pair, tmp_path):
     (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: prod}")
     keys = {"keys": ("operator",), "tenants": str(file)}
-    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, **keys) as envoy:
+    async with gateway(pair, tmp_path, **keys) as envoy:
         envoy.http.headers["x-api-key"] = "operator"
         await envoy.post("/v1/load_lora_adapter", lora_name="prod", alias={"a": 1})
         assert (await envoy.complete("prod")).status == 200
@@ -272,14 +280,14 @@ async def test_an_alias_lends_nothing_through_a_replica_that_would_name_it(pair,
 async def test_a_tenant_gets_its_own_prefix_cache_on_vllm(pair, tmp_path):
     (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: a}")
     keys = {"keys": ("operator",), "tenants": str(file)}
-    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, **keys) as envoy:
+    async with gateway(pair, tmp_path, **keys) as envoy:
         assert (await envoy.complete("a", {"x-api-key": "key"})).status == 200
     [served] = [replica for replica in pair if replica.served]
     assert len(served.body["cache_salt"]) == 64
 
 
 async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp_path):
-    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+    async with gateway(pair, tmp_path) as envoy:
         body = json.dumps({"lora_name": "sql", "lora_path": "/sql"})
         headers = {"origin": "https://page.example", "content-type": "text/plain"}
         response = await envoy.http.post("/v1/load_lora_adapter", data=body, headers=headers)
@@ -288,13 +296,13 @@ async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp
 
 
 async def test_the_name_of_an_upload_is_decoded_once(pair, tmp_path, tiny_adapters):
-    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+    async with gateway(pair, tmp_path) as envoy:
         await envoy.http.put("/v1/adapters/100%2541", data=archive(tiny_adapters["a"]))
     assert all("100%41" in replica.adapters for replica in pair)
 
 
 async def test_an_alias_is_resolved_for_a_replica_that_has_none(pair, tmp_path):
-    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+    async with gateway(pair, tmp_path) as envoy:
         await envoy.load("sql", "/v1")
         await envoy.post("/v1/load_lora_adapter", lora_name="prod", alias={"sql": 1})
         assert (await envoy.answer("prod"))["path"] == "/v1"

@@ -331,9 +331,7 @@ def test_a_busy_adapter_cannot_starve_a_cold_one():
     busy, cold = adapter("busy", 6), adapter("cold", 6)
     for turn in range(PATIENCE + 40):
         name, chosen = ("cold", cold) if turn == 10 else (str(turn), busy)
-        engine.scheduler.add(
-            Request(id=name, token_ids=[1], params=Sampling(max_tokens=5), adapter=chosen)
-        )
+        submit(engine, name, chosen)
         engine.turn()
     assert engine.finished["cold"].finish_reason == "length"
     assert list(engine.finished).index("cold") > 20  # until then, resident work went ahead

@@ -64,6 +64,11 @@ def gaps(driver, adapters, name):
     return (ours - torch.stack([theirs[kind] for kind in adapters])).abs()
 
 
+def assert_exact(base, adapters, name, **settings):
+    with Driver(base, device="cpu", **SMALL, **settings) as driver:
+        assert gaps(driver, adapters, name).max() < 1e-4
+
+
 def formats(driver):
     weights = [
         layer.weights.weight
@@ -90,13 +95,11 @@ def edited(name, folder, edit=None, **fields):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_its_library(name, adapters):
-    with Driver(CHECKPOINTS / name, device="cpu", **SMALL) as driver:
-        assert gaps(driver, adapters, name).max() < 1e-4
+    assert_exact(CHECKPOINTS / name, adapters, name)
 
 
 def test_under_transformers_own_code(adapters):
-    with Driver(CHECKPOINTS / "awq", model_impl="transformers", device="cpu", **SMALL) as driver:
-        assert gaps(driver, adapters, "awq").max() < 1e-4
+    assert_exact(CHECKPOINTS / "awq", adapters, "awq", model_impl="transformers")
 
 
 @pytest.mark.parametrize(("name", "settings"), [("nf4", SKIPPED), ("fp4", FP4)])
@@ -126,8 +129,7 @@ def test_fp8_at_load_is_nearer_the_base_than_four_bits(base, adapters):
     ],
 )
 def test_tensor_parallel(name, size, adapters, forked_ranks):
-    with Driver(CHECKPOINTS / name, tensor_parallel_size=size, device="cpu", **SMALL) as driver:
-        assert gaps(driver, adapters, name).max() < 1e-4
+    assert_exact(CHECKPOINTS / name, adapters, name, tensor_parallel_size=size)
 
 
 @WITHOUT_GPU
@@ -219,8 +221,7 @@ def with_cache_scales(tensors):
     ],
 )
 def test_other_layouts_of_the_same_codes(name, edit, fields, adapters, tmp_path):
-    with Driver(edited(name, tmp_path, edit, **fields), device="cpu", **SMALL) as driver:
-        assert gaps(driver, adapters, name).max() < 1e-4
+    assert_exact(edited(name, tmp_path, edit, **fields), adapters, name)
 
 
 def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path):
@@ -229,8 +230,7 @@ def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path
     (tmp_path / "hf_quant_config.json").write_text(
         json.dumps({"quantization": described}), "utf-8-sig"
     )
-    with Driver(tmp_path, device="cpu", **SMALL) as driver:
-        assert gaps(driver, adapters, "modelopt-fp8").max() < 1e-4
+    assert_exact(tmp_path, adapters, "modelopt-fp8")
 
 
 MIXED = {
