@@ -76,6 +76,7 @@ def test_absorbed_equals_expanded(bench, case, monkeypatch):
 
         monkeypatch.setattr(cuda.CudaLatent, "is_large", lambda *_: True)
         monkeypatch.setattr(cuda, "_LARGE_ROWS", 16)
+        monkeypatch.setattr(cuda, "_FEWEST_FUSED", 3)
         monkeypatch.setattr(cuda, "_SPARE_TILES", 0)
     counts, starts = CASES[case]
     device = bench.device

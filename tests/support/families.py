@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from manylora.protocol import Pooling
@@ -403,6 +404,8 @@ CASES = [(name, task) for name, family in FAMILIES.items() for task in family.ta
 def need_model_type(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    if model_type == "nemotron_h" and Version(transformers.__version__) < Version("5.25"):
+        pytest.skip("before 5.25, transformers ignores Nemotron's time_step_limit")
 
 
 def save_base(name, task, folder, model_class=None, **overrides):

@@ -199,10 +199,10 @@ class Experts(Layer):
         return take(factor)
 
     def forward(
-        self, x: Tensor, routing: Routing, batch: Batch, shared: RunShared | None = None
+        self, x: Tensor, routing: Routing, batch: Batch, run_shared: RunShared | None = None
     ) -> Tensor:
-        """`shared` gives this rank's part of the shared expert, so one collective sums both."""
-        return self._ranks.all_reduce(batch.kernels.experts(x, routing, self.weights, shared))
+        """`run_shared` gives this rank's part of a shared expert, so one collective sums both."""
+        return self._ranks.all_reduce(batch.kernels.experts(x, routing, self.weights, run_shared))
 
     def beside(
         self, x: Tensor, routing: Routing, dense: LinearOutput, batch: Batch

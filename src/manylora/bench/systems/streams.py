@@ -41,6 +41,7 @@ class Streams(System):
         return self._runner.run(self._measure_all(batch))
 
     def close(self) -> None:
+        gc.unfreeze()
         self._engine.shutdown()
         self._runner.close()
 

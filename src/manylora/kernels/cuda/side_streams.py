@@ -10,7 +10,10 @@ def _new_stream(device: torch.device, priority: int) -> torch.cuda.Stream | None
 
 
 class SideStreams:
-    """Short kernels are urgent, or they would wait until a long one had started every program."""
+    """One stream for each kind of side work.
+
+    An urgent stream's short kernels do not wait until a long one has started all its programs.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.base = _new_stream(device, 0)
@@ -19,13 +22,13 @@ class SideStreams:
         self.shared_expert = _new_stream(device, _URGENT)
 
 
-def fork(stream: torch.cuda.Stream | None) -> torch.cuda.StreamContext:
-    """Return a context whose launches follow the current stream's so far, until `join`."""
+def fork(stream: torch.cuda.Stream | None) -> None:
+    """Have the stream wait for what the current one has been given so far."""
     if stream:
         stream.wait_stream(torch.cuda.current_stream())
-    return torch.cuda.stream(stream)
 
 
 def join(stream: torch.cuda.Stream | None) -> None:
+    """Have the current stream wait for this one."""
     if stream:
         torch.cuda.current_stream().wait_stream(stream)

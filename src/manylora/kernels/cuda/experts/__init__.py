@@ -23,7 +23,6 @@ from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, row_warps, 
 from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.side_streams import fork, join
 from manylora.kernels.cuda.tiling import STEP, choose, partials_of
-from manylora.kernels.cuda.work import SMALL_STEP
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
@@ -41,6 +40,8 @@ __all__ = ["Adapters", "ExpertsLauncher", "route", "step_sizes"]
 
 _COLUMNS = 1024
 """The most values of a row that one program of an element-wise kernel takes."""
+_SHARED_BESIDE_TOKENS = 256
+"""Up to this many, a shared expert is a chain of short kernels that the routed ones can hide."""
 
 
 class Adapters(NamedTuple):
@@ -144,12 +145,13 @@ class ExpertsLauncher:
 
     def run(self, x: Tensor, chosen: Routing, run_shared: RunShared | None) -> Tensor:
         x, x_fp8 = split_fp8_copy(x)
-        # In a small step, the shared expert is a chain of short kernels that the others can hide.
-        stream = None
-        if run_shared and self._tokens <= SMALL_STEP:
-            stream = self._workspace.streams.shared_expert
-        with fork(stream):
-            shared = run_shared() if run_shared else None
+        shared = stream = None
+        if run_shared:
+            if self._tokens <= _SHARED_BESIDE_TOKENS:
+                stream = self._workspace.streams.shared_expert
+            fork(stream)
+            with torch.cuda.stream(stream):
+                shared = run_shared()
 
         x = x.contiguous()
         if x_fp8 is None and isinstance(self._gate_up.matrix, Fp8):
@@ -195,7 +197,8 @@ class ExpertsLauncher:
             return self._multiply(x, x_fp8, projection), None
         update = self._new(x, projection.outputs)
         stream = self._workspace.streams.expert_lora
-        with fork(stream):
+        fork(stream)
+        with torch.cuda.stream(stream):
             self._lora_update(update, x, chosen, projection)
         y = self._multiply(x, x_fp8, projection)
         join(stream)

@@ -26,7 +26,7 @@ from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 _FUSED_PROGRAMS = 2
 """The programs on each multiprocessor, so that one multiplies while the other writes."""
 _LORA_FIRST_TOKENS = 64
-"""Up to this many tokens, LoRA ends last unless it starts first. With more, the base does."""
+"""Up to this many tokens, LoRA takes longer than the base product, so it starts first."""
 
 
 class LinearLauncher:
@@ -39,13 +39,19 @@ class LinearLauncher:
         self._lora = LoraLauncher(
             workspace, capacity, sections.lora_counts, sections.lora_items, launch
         )
+        self._lora_starts_first = (
+            self._lora.runs_beside
+            and workspace.device_info.overlaps
+            and capacity.tokens <= _LORA_FIRST_TOKENS
+            and capacity.mode != LoraMode.EXTRAS
+        )
 
     def run(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         x, x_fp8 = split_fp8_copy(x)
         if self._capacity.mode == LoraMode.NONE:
             return self._without_lora(x, x_fp8, weights)
         x = x.contiguous()
-        if self._capacity.tokens <= _LORA_FIRST_TOKENS and self._capacity.mode != LoraMode.EXTRAS:
+        if self._lora_starts_first:
             plan = self._plan(x, x_fp8, weights)
             if plan:
                 return self._with_base_beside(x, plan, weights)
@@ -68,10 +74,10 @@ class LinearLauncher:
         scratch = self._lora.new_scratch()
         partials = plan.new_partials(extra=1)
         stream = self._workspace.streams.base
-        beside = fork(stream)
+        fork(stream)
         self._lora.shrink(x, scratch, weights)
         self._lora.expand(partials[-1], scratch, weights, add=False)
-        with beside:
+        with torch.cuda.stream(stream):
             plan.run(partials, self._launch)
         join(stream)
         return output_of(partials)
@@ -84,7 +90,7 @@ class LinearLauncher:
         expands_later = self._capacity.mode == LoraMode.EXTRAS
         scratch = self._lora.new_scratch()
         stream = self._workspace.streams.lora
-        beside = fork(stream)
+        fork(stream)
 
         # The adapters' part is the last of the partials.
         plan = self._plan(x, x_fp8, weights)
@@ -93,7 +99,7 @@ class LinearLauncher:
         else:
             dtype = torch.float32 if isinstance(weights.weight, Unrounded) else x.dtype
             partials = x.new_empty(1, len(x), sum(weights.widths), dtype=dtype)
-        with beside:
+        with torch.cuda.stream(stream):
             self._lora.shrink(x, scratch, weights)
             if not expands_later:
                 self._lora.expand(partials[-1], scratch, weights, add=False)

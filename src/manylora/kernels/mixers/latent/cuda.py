@@ -22,7 +22,11 @@ from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 _PROMPT_TOKENS = 16
 """The tokens in an item of a prompt. With a multiple of four heads, they fill tiles of 64."""
 _LARGE_ROWS = 128
-"""The tokens in an adapter's tile, in a large step."""
+"""The tokens in a tile of a large step's products with kv_b_proj."""
+_FEWEST_FUSED = 64
+"""Those add an adapter's LoRA themselves if it has this many tokens, and so fills its tiles."""
+_LORA_ROWS = 16
+"""The tokens in a tile of the other adapters."""
 _SPARE_TILES = 16
 """A graph has room for many more tiles than most steps list. Past these, programs loop."""
 _MERGED_SPLITS = 8
@@ -40,7 +44,7 @@ def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Til
         prefill = Tile(64, 64, 8, 2)
         if layer.heads > 32:
             return prefill, prefill
-        return Tile(padded(layer.heads), 64, 8, 5), prefill  # the page table takes stages too
+        return Tile(padded(layer.heads), 64, 8, 5), prefill  # two of them fetch the pages' numbers
     return Tile(min(padded(layer.heads), 32), 32, 8, 2), Tile(32, 32, 8, 2)
 
 
@@ -62,19 +66,17 @@ class CudaLatent(CudaMixer):
         self.partials = torch.empty(items * floats, device=workspace.arena.device)
 
     def is_large(self, tokens: int) -> bool:
-        """Return whether a step of this size adds LoRA inside the products with kv_b_proj."""
+        """Return whether a step of this size multiplies by kv_b_proj in listed, large tiles."""
         return tokens > SMALL_STEP and self.workspace.has_wide_tiles
 
-    def lora_rows(self, tokens: int) -> int:
-        """Return the tokens in an adapter's tile, for a step of this size."""
-        return _LARGE_ROWS if self.is_large(tokens) else 16
-
-    def capacity(self, size: StepSize) -> tuple[int, int, int]:
+    def capacity(self, size: StepSize) -> tuple[int, int, int, int]:
         prefills = size.prompts + size.tokens // _PROMPT_TOKENS if size.prompts else 0
-        tiles = min(size.tokens, size.spans + size.tokens // self.lora_rows(size.tokens))
-        if not size.has_adapters and not self.is_large(size.tokens):
-            tiles = 0
-        return self._most_decodes(size.spans), prefills, tiles
+        large_tiles = lora_tiles = 0
+        if self.is_large(size.tokens):
+            large_tiles = size.spans + size.tokens // _LARGE_ROWS
+        if size.has_adapters:
+            lora_tiles = min(size.tokens, size.spans + size.tokens // _LORA_ROWS)
+        return self._most_decodes(size.spans), prefills, large_tiles, lora_tiles
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         is_decoding = (spans.counts == 1) & self.workspace.paged
@@ -89,8 +91,7 @@ class CudaLatent(CudaMixer):
             split=np.zeros_like(tiles.token),
             splits=np.ones_like(tiles.token),
         )
-        adapter_tiles = _list_adapter_tiles(spans, self.lora_rows(tokens), self.is_large(tokens))
-        return MixerWork((decodes, prefills, adapter_tiles))
+        return MixerWork((decodes, prefills, *_list_tiles(spans, self.is_large(tokens))))
 
     def operations(self, step: MixerStep) -> "LatentLauncher":
         return LatentLauncher(self, step)
@@ -99,19 +100,34 @@ class CudaLatent(CudaMixer):
         return spans + self._enough_items if self.workspace.paged else 0
 
 
-def _list_adapter_tiles(spans: Spans, rows: int, every_token: bool) -> heads.AdapterTile:
-    groups = [
-        (adapter.start if adapter else 0, first, stop)
-        for adapter, first, stop in spans.groups
-        if every_token or (adapter and adapter.layout.rank)
-    ]
-    adapters, firsts, stops = np.array(groups, np.int64).reshape(-1, 3).T
-    counts = spans.bounds[stops] - spans.bounds[firsts]
-    group, index = spread(divide_up(counts, rows))
+def _list_tiles(spans: Spans, is_large: bool) -> tuple[heads.AdapterTile, heads.AdapterTile]:
+    """Return a large step's tiles of every token, and the tiles whose LoRA those leave out."""
+    adapters = np.array(
+        [each.start if each and each.layout.rank else 0 for each, _, _ in spans.groups]
+    )
+    bounds = spans.bounds[[0, *(stop for _, _, stop in spans.groups)]]
+    tokens = bounds[:-1]
+    sizes = np.diff(bounds)
+    is_fused = (sizes >= _FEWEST_FUSED) & is_large
+    is_apart = ~is_fused & (adapters != 0)
+    lora_tiles = _cut(tokens[is_apart], sizes[is_apart], adapters[is_apart], _LORA_ROWS)
+
+    # Neighbours with no LoRA to add here share their tiles.
+    fused = np.where(is_fused, adapters, 0)
+    is_first = (np.diff(fused, prepend=-1) != 0) & is_large
+    sizes = np.diff(tokens[is_first], append=bounds[-1])
+    return _cut(tokens[is_first], sizes, fused[is_first], _LARGE_ROWS), lora_tiles
+
+
+def _cut(
+    tokens: np.ndarray, sizes: np.ndarray, adapters: np.ndarray, rows: int
+) -> heads.AdapterTile:
+    """Cut runs of tokens with one adapter into tiles."""
+    run, index = spread(divide_up(sizes, rows))
     return heads.AdapterTile(
-        token=spans.bounds[firsts][group] + index * rows,
-        size=np.minimum(counts[group] - index * rows, rows),
-        adapter=adapters[group],
+        token=tokens[run] + index * rows,
+        size=np.minimum(sizes[run] - index * rows, rows),
+        adapter=adapters[run],
     )
 
 
@@ -159,7 +175,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             **self._cache_arguments(latents, weights),
         }
         mixer = self._mixer
-        decodes, prefills, _ = self._step.lists
+        decodes, prefills, _, _ = self._step.lists
         if count_items(prefills):
             arguments.update(items=prefills, partials=None)
             self._attend(arguments, _PROMPT_TOKENS, mixer.prefill_tile, weights)
@@ -223,7 +239,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             "ROTATED": weights.rotated_size,
             "KEYS": keys,
         }
-        _, _, tiles = self._step.lists
+        _, _, large_tiles, lora_tiles = self._step.lists
         is_large = self._mixer.is_large(self._step.tokens)
         # A small step only reads the weights, and small tiles spread that over the whole device.
         rows = columns = 32
@@ -233,15 +249,15 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             rows = _LARGE_ROWS
             columns = min(256, padded(outputs))
             warps = 8
-            num_tiles = count_items(tiles)
-        down = min(num_tiles, cdiv(tokens, rows) + _SPARE_TILES)
+            num_tiles = count_items(large_tiles)
+        tile_programs = min(num_tiles, cdiv(tokens, rows) + _SPARE_TILES)
         # Each stage also holds the further partials and the adapters' scales.
         stages = 3 if len(partials) == 1 and self._step.adapters is None else 2
         self._launch(
             heads.multiply_heads,
-            grid=(weights.heads * cdiv(outputs, columns), down),
+            grid=(weights.heads * cdiv(outputs, columns), tile_programs),
             **arguments,
-            tiles=tiles if is_large else None,
+            tiles=large_tiles if is_large else None,
             weight=weights.expansion,
             positions=self._step.sections.positions,
             rotary=weights.rotary,
@@ -256,15 +272,15 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             num_warps=warps,
             num_stages=stages,
         )
-        if count_items(tiles) and not is_large:
+        if count_items(lora_tiles):
             self._launch(
                 heads.add_lora_to_heads,
-                grid=(count_items(tiles) * weights.heads,),
+                grid=(count_items(lora_tiles) * weights.heads,),
                 **arguments,
-                tiles=tiles,
+                tiles=lora_tiles,
                 INPUTS_PADDED=padded(inputs),
                 OUTPUTS_PADDED=padded(outputs),
-                ROWS=self._mixer.lora_rows(self._step.tokens),
+                ROWS=_LORA_ROWS,
                 num_warps=8,
                 num_stages=1,
             )

@@ -146,14 +146,16 @@ def _add_lora(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     rank, down, up = factors
+    down_start, down_stride = down
+    up_start, up_stride = up
     for first in range(0, rank, RANKS):
         r = first + tl.arange(0, RANKS)[:, None]
-        ups = tl.load(up[0] + r * up[1] + n, (r < rank) & (n < OUTPUTS), 0.0)
+        ups = tl.load(up_start + r * up_stride + n, (r < rank) & (n < OUTPUTS), 0.0)
         low = tl.zeros((total.shape[0], RANKS), tl.float32)
         for start in range(0, INPUTS, STEP):
             k = start + tl.arange(0, STEP)[None, :]
-            x = _load_rows(partials, source + k, real & (k < INPUTS), up[0])
-            downs = tl.load(down[0] + r * down[1] + k, (r < rank) & (k < INPUTS), 0.0)
+            x = _load_rows(partials, source + k, real & (k < INPUTS), up_start)
+            downs = tl.load(down_start + r * down_stride + k, (r < rank) & (k < INPUTS), 0.0)
             low = tl.dot(x, downs.T, low, input_precision="ieee")
         total = tl.dot(low.to(ups.dtype), ups, total, input_precision="ieee")
     return total
@@ -248,7 +250,8 @@ def add_lora_to_heads(
     tile = load_item(tiles, tl.program_id(0) // HEADS, ADAPTER_TILE)
     first_row = head * (PLAIN + VALUE) + (0 if KEYS else PLAIN)
     factors = _find_factors(arena, tile.adapter, site, first_row, LATENT, B_WIDTH, KEYS)
-    if factors[0] == 0:
+    rank, _, _ = factors
+    if rank == 0:
         overlap.leave()
         return
     m = tl.arange(0, ROWS)[:, None]

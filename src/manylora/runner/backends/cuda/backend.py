@@ -200,7 +200,7 @@ class GpuBackend:
         return measure_prefill_budget(self._steps) if self.asynchronous else None
 
     def _compile(self, limits: Limits, launch_all: Callable[[Launch], object]) -> None:
-        """Compile every kernel that a step can need, many at once."""
+        """Warm up with a compiler in place of `launch`, which compiles many kernels at once."""
         compiler = Compiler(self.device)
         self._warm_up(limits, launch_all, compiler)
         compiler.wait()
@@ -208,6 +208,7 @@ class GpuBackend:
     def _warm_up(
         self, limits: Limits, launch_all: Callable[[Launch], object], launch: Launch = launch
     ) -> None:
+        """Launch every kernel that a step can need, the mixers' libraries' too."""
         self._steps.workspace.fit(limits.step_tokens)
         launch_all(launch)
         for mixer in self._steps.mixers.values():
