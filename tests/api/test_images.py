@@ -32,11 +32,7 @@ from tests.support.pictures import (
     user,
 )
 from tests.support.server import lora_modules, serve
-from tests.support.vision import (
-    IMAGE_TOKEN,
-    open_vision_model,
-    save_model_and_adapter,
-)
+from tests.support.vision import IMAGE_TOKEN, open_vision_model, save_model_and_adapter
 
 FIRST = picture(72, 40, seed=1)
 SECOND = picture(30, 50, seed=2)

@@ -293,10 +293,7 @@ def test_the_router_passes_on_uploads_mixes_and_pauses(sampler, tiny_adapters):
 @pytest.mark.slow
 def test_a_restarted_replica_gets_uploads_and_mixes_again(sampler, tiny_llama, tiny_adapters):
     flags = tiny_llama, "--served-model-name", "base", "--allow-runtime-lora", "--device", "cpu"
-    with (
-        serve(*flags) as second,
-        healthy_router("--replica", sampler.url, second.url) as router,
-    ):
+    with serve(*flags) as second, healthy_router("--replica", sampler.url, second.url) as router:
         digest = digest_of(
             router.http.put("/v1/adapters/spread", content=archive(tiny_adapters["c"]))
         )

@@ -17,12 +17,7 @@ from manylora.catalog.rechecks import watch_folder
 from manylora.catalog.served import ServedNames
 from manylora.catalog.version import Version
 from manylora.catalog.versions import leaves_of
-from manylora.errors import (
-    ForbiddenError,
-    ManyloraError,
-    RequestError,
-    UnavailableError,
-)
+from manylora.errors import ForbiddenError, ManyloraError, RequestError, UnavailableError
 from manylora.registry.edits import Held
 from manylora.registry.records import AliasTarget, MixPart, VersionRecord
 from manylora.registry.registry import already_loaded

@@ -277,10 +277,7 @@ def _add_online(modes: argparse._SubParsersAction) -> None:
         help="requests a second (default: 1 10 20 40 unlimited)",
     )
     add(
-        "--seconds",
-        type=number,
-        default=20,
-        help="of arrivals at each rate (default: %(default)s)",
+        "--seconds", type=number, default=20, help="of arrivals at each rate (default: %(default)s)"
     )
     add(
         "--requests",

@@ -24,7 +24,7 @@ _STARTED = "process_start_time_seconds"
 # matter.
 _SAMPLE = re.compile(
     rf"\n({_RUNNING}|{_WAITING}|{_ACTIVE}|{_LOADED}|{_LOADED_COUNT}|{_STARTED})(\{{.*\}}|)[ "
-    r"\t]+(\S+)",
+    r"\t]+(\S+)"
 )
 _TENANT_TOKENS = re.compile(
     r'\nmanylora:tenant_(?:prompt|generation)_tokens_total\{tenant="(.*)"\} (\S+)'

@@ -213,9 +213,7 @@ class Member:
             for name, data in files.items():
                 for start in range(0, max(1, len(data)), _PIECE_BYTES):
                     await self._ask(
-                        "append",
-                        f"{folder}/{name}",
-                        data[start : start + _PIECE_BYTES],
+                        "append", f"{folder}/{name}", data[start : start + _PIECE_BYTES]
                     )
         except SourceError:
             self._actor.discard.remote(folder)

@@ -21,19 +21,9 @@ from manylora.kernels.cuda.values import activation, load_product
 
 @triton.jit(do_not_specialize=["site", "first", "count", "adds_adapter"])
 def embed(
-    out,
-    ids,
-    weight,
-    arena,
-    adapters,
-    site,
-    first,
-    count,
-    adds_adapter,
-    multiplier,
-    width,
+    out, ids, weight, arena, adapters, site, first, count, adds_adapter, multiplier, width,
     COLUMNS: tl.constexpr,
-):
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = n < width

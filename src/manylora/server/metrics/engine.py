@@ -156,11 +156,7 @@ class Metrics:
         waiting = engine.num_waiting if engine.stalled_seconds else stats.waiting
         values = (
             ("num_requests_running", stats.running, "Sequences in the engine's batch."),
-            (
-                "num_requests_waiting",
-                waiting,
-                "Sequences waiting for room or for their adapter.",
-            ),
+            ("num_requests_waiting", waiting, "Sequences waiting for room or for their adapter."),
             ("kv_cache_usage_perc", stats.kv_usage, "The fraction of the KV cache in use."),
             ("prompt_tokens_total", engine.prompt_tokens_total, "Prompt tokens received."),
             (

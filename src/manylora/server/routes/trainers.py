@@ -37,10 +37,7 @@ class TokenSampling(Generation):
 
 
 class GenerateRequest(Inference):
-    lacking = {
-        **Addressed.lacking,
-        "kv_transfer_params": "each replica keeps its own KV cache",
-    }
+    lacking = {**Addressed.lacking, "kv_transfer_params": "each replica keeps its own KV cache"}
 
     token_ids: TokenIds
     content_parts: list[Object] = Field([], description="the image of each placeholder")

@@ -123,20 +123,9 @@ def update(
             own = (owners == adapter)[:, None]
             if rank <= NARROW:
                 _pass(
-                    target,
-                    source,
-                    own,
-                    a,
-                    b,
-                    rank,
-                    None,
-                    INPUTS,
-                    WIDTH,
-                    NARROW,
-                    STEP,
-                    COLUMNS,
+                    target, source, own, a, b, rank, None, INPUTS, WIDTH, NARROW, STEP, COLUMNS,
                     STAGES,
-                )
+                )  # fmt: skip
             else:
                 for low in range(0, rank, WIDE):
                     _pass(
@@ -190,18 +179,9 @@ def _expand(total, shrunk, own, arena, adapter, site, expert, n, WIDTH: tl.const
 
 @triton.jit
 def add_expansion(
-    total,
-    up,
-    shrunk,
-    ranks,
-    owners,
-    arena,
-    site,
-    expert,
-    n,
-    WIDTH: tl.constexpr,
+    total, up, shrunk, ranks, owners, arena, site, expert, n, WIDTH: tl.constexpr,
     GATED: tl.constexpr,
-):
+):  # fmt: skip
     """A tile of the base product, and of up's if GATED, plus what `shrink` left for its rows times
     their B.
     """

@@ -160,17 +160,9 @@ def multiply_fp8(
             )
             if IN_HALVES:
                 second = _add_block(
-                    second,
-                    xs,
-                    weight,
-                    own,
-                    row + COLUMNS,
-                    step * STEP,
-                    next_inside,
-                    INPUTS,
-                    STEP,
+                    second, xs, weight, own, row + COLUMNS, step * STEP, next_inside, INPUTS, STEP,
                     True,
-                )
+                )  # fmt: skip
         gains = tl.load(x_scales + source)[None, :]
         targets = out + pair * OUTPUTS
         _store_fp8_tile(targets, total * gains, bias, first, n, inside, real)

@@ -63,11 +63,6 @@ def dense_product(
     for step in tl.range(first, stop, num_stages=STAGES):
         total = tl.dot(weight.load([column, step * STEP]), x.load([row, step * STEP]).T, total)
     finish(
-        partials,
-        total,
-        bias,
-        row + tl.arange(0, ROWS),
-        column + tl.arange(0, COLUMNS),
-        tokens,
+        partials, total, bias, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tokens,
         outputs,
-    )
+    )  # fmt: skip

@@ -43,21 +43,9 @@ def _fits(linear: LinearWeights) -> bool:
 
 @triton.jit(do_not_specialize=["site"])
 def linear(
-    y,
-    x,
-    weight,
-    bias,
-    arena,
-    counts,
-    items,
-    scratch,
-    site,
-    inputs,
-    width0,
-    width1,
-    width2,
+    y, x, weight, bias, arena, counts, items, scratch, site, inputs, width0, width1, width2,
     KIND: tl.constexpr,
-):
+):  # fmt: skip
     """y = the activation of x W^T + bias + scratch B, a square tile at a time. x and W are tensor
     descriptors.
     """

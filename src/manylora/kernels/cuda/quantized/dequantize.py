@@ -155,16 +155,9 @@ def _load_scales(scales, DTYPE: tl.constexpr, GROUP: tl.constexpr, PART: tl.cons
 
 @triton.jit
 def load_chunk(
-    words,
-    scales,
-    n,
-    chunk,
-    outputs,
-    DTYPE: tl.constexpr,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
+    words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     PART: tl.constexpr,
-):
+):  # fmt: skip
     """The four tiles of a chunk, for the rows n.
 
     If a tile has two groups, only each one's half number PART.
@@ -214,19 +207,9 @@ def load_chunk_whole(
 
 @triton.jit
 def multiply(
-    rows,
-    real,
-    words,
-    scales,
-    n,
-    first,
-    stop,
-    inputs,
-    outputs,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+    rows, real, words, scales, n, first, stop, inputs, outputs, KIND: tl.constexpr,
+    GROUP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     """W[n] x^T in float32, over the chunks from first to stop.
 
     `rows` point at x's, and n must be within W.

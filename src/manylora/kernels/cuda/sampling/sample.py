@@ -90,17 +90,9 @@ def _guess_by_tail(row, width, peak, temperature, low, tail, COLUMNS: tl.constex
 
 @triton.jit
 def _cut_off(
-    row,
-    width,
-    peak,
-    temperature,
-    low,
-    total,
-    need,
-    guess,
-    BY_COUNT: tl.constexpr,
+    row, width, peak, temperature, low, total, need, guess, BY_COUNT: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+):  # fmt: skip
     """The highest floor, from `low` up, that keeps `need` tokens or that much mass; and how much it
     keeps.
 

@@ -216,18 +216,9 @@ def decode(
             tl.store(arrivals + first, 0)
             records = partials + first * GROUP * RECORD
             _merge(
-                target,
-                first_query,
-                records,
-                splits,
-                KV_HEADS,
-                GROUP,
-                GROUP_PADDED,
-                SIZE,
-                PADDED,
-                GATED,
-                MERGED,
-            )
+                target, first_query, records, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED,
+                GATED, MERGED,
+            )  # fmt: skip
 
 
 @overlap.waits
