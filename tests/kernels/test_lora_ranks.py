@@ -11,7 +11,7 @@ from manylora.kernels.interface import Group, LinearWeights
 from manylora.kernels.table import Field
 from tests.kernels.test_kernels import BENCHES, ON_GPU, Bench
 
-RANKS = (1, 7, 8, 16, 17, 33, 64, 100, 256, 512) if ON_GPU else (1, 9, 33, 72)
+RANKS = (1, 7, 8, 16, 17, 33, 64, 100, 256, 512) if ON_GPU else (1, 9, 33, 136)
 INPUTS, WIDTH = (2048, 1040) if ON_GPU else (72, 40)
 
 
@@ -32,24 +32,25 @@ def adapter(bench, *ranks):
 
 
 @pytest.mark.parametrize(
-    "tile",
+    ("tile", "is_large", "longest"),
     [
-        lora_items.FEW_ROWS,
-        lora_items.MANY_ROWS,
-        lora_items.SHARED,
-        lora_items.LARGE,
-        lora_items.LARGE_MID_RANK,
-        lora_items.LARGE_HIGH_RANK,
+        (lora_items.FEW_ROWS, False, 6),
+        pytest.param(lora_items.FEW_ROWS, False, 150, marks=pytest.mark.slow),
+        (lora_items.MANY_ROWS, False, 18),
+        (lora_items.SHARED, False, 66),
+        pytest.param(lora_items.LARGE, False, 300, marks=pytest.mark.slow),
+        (lora_items.LARGE, True, 34),
+        (lora_items.LARGE_MID_RANK, True, 34),
+        (lora_items.LARGE_HIGH_RANK, True, 66),
     ],
     ids=str,
 )
-def test_every_rank_in_one_batch(bench, tile, monkeypatch):
-    is_large = tile in (lora_items.LARGE, lora_items.LARGE_MID_RANK, lora_items.LARGE_HIGH_RANK)
+def test_every_rank_in_one_batch(bench, tile, is_large, longest, monkeypatch):
     monkeypatch.setattr("manylora.kernels.cuda.work.lora_tile", lambda *_: tile)
     monkeypatch.setattr("manylora.kernels.cuda.workspace._SIDE_BY_SIDE", 0 if is_large else 1536)
     pairs = zip(RANKS, reversed(RANKS), strict=True)
     adapters = [None, *(adapter(bench, gate, up) for gate, up in pairs)]
-    counts = [3, tile.rows + 2, *[1, 2, 5] * 3][: len(adapters)]
+    counts = [3, longest, *[1, 2, 5] * 3][: len(adapters)]
     kernels, naive = bench.kernels(counts, adapters)
     x = bench.random(sum(counts), INPUTS)
     weight = bench.random(2 * WIDTH, INPUTS, std=INPUTS**-0.5)

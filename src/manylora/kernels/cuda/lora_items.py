@@ -28,7 +28,7 @@ SHARED = LoraTile(64, 32)
 """For decoding, when a few adapters have all the tokens."""
 LARGE = LoraTile(32, 16)
 LARGE_MID_RANK = LoraTile(32, 32)
-LARGE_HIGH_RANK = LoraTile(64, 64)
+LARGE_HIGH_RANK = LoraTile(64, 128)
 FUSED = LoraTile(128, 16)
 
 

@@ -116,7 +116,8 @@ def lora_tile(mode: LoraMode, tokens: int, kind: StepKind) -> LoraTile:
     """Each tile of LoRA reads its adapter anew, and pays for its empty rows."""
     if mode == LoraMode.FUSED:
         return lora.FUSED
-    if tokens > SMALL_STEP:
+    is_long_prefill = kind == StepKind.PREFILL and tokens > SMALL_STEP // 2
+    if tokens > SMALL_STEP or is_long_prefill:
         return lora.LARGE
     if kind == StepKind.DECODE:
         return lora.FEW_ROWS

@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.linear import dense, fused_lora
 from manylora.kernels.cuda.lora.launcher import LoraLauncher
+from manylora.kernels.cuda.lora_items import FEW_ROWS
 from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.side_streams import fork, join
@@ -25,8 +26,8 @@ from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 
 _FUSED_PROGRAMS = 2
 """The programs on each multiprocessor, so that one multiplies while the other writes."""
-_LORA_FIRST_TOKENS = 64
-"""Up to this many tokens, LoRA takes longer than the base product, so it starts first."""
+_LARGE_MATRIX = 2**25
+"""With this many weights in 16 bits, the base product outlasts LoRA of a low rank."""
 
 
 class LinearLauncher:
@@ -39,25 +40,33 @@ class LinearLauncher:
         self._lora = LoraLauncher(
             workspace, capacity, sections.lora_counts, sections.lora_items, launch
         )
-        self._lora_starts_first = (
-            self._lora.runs_beside
-            and workspace.device_info.overlaps
-            and capacity.tokens <= _LORA_FIRST_TOKENS
-            and capacity.mode != LoraMode.EXTRAS
-        )
 
     def run(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         x, x_fp8 = split_fp8_copy(x)
         if self._capacity.mode == LoraMode.NONE:
             return self._without_lora(x, x_fp8, weights)
         x = x.contiguous()
-        if self._lora_starts_first:
+        if self._lora_starts_first(weights):
             plan = self._plan(x, x_fp8, weights)
             if plan:
                 return self._with_base_beside(x, plan, weights)
         if self._lora.runs_beside:
             return self._with_lora_beside(x, x_fp8, weights)
         return self._with_lora_after(x, x_fp8, weights)
+
+    def _lora_starts_first(self, weights: LinearWeights) -> bool:
+        """The longer of the two should. A graph serves every rank, so this is a guess."""
+        capacity = self._capacity
+        can_overlap = self._lora.runs_beside and self._workspace.device_info.overlaps
+        if not can_overlap or capacity.mode == LoraMode.EXTRAS:
+            return False
+        if capacity.tokens <= 32:
+            return True
+        if capacity.tokens <= 64:
+            weight = weights.weight
+            return not isinstance(weight, Dense) or weight.shape.numel() < _LARGE_MATRIX
+        has_many_adapters = capacity.lora_tile == FEW_ROWS and capacity.tokens > 128
+        return has_many_adapters
 
     def _without_lora(
         self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights

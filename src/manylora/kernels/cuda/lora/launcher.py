@@ -32,7 +32,7 @@ class _Expand(NamedTuple):
     stages: int
     programs: int
     loop_ranks: int
-    """How many ranks it takes at a time, where an adapter has more than a tile holds."""
+    """How many ranks it takes at a time, where an adapter has more than it holds."""
     registers: int | None = None
     """A thread's most registers, where more would keep programs off a multiprocessor."""
 
@@ -48,6 +48,8 @@ _FEW_TOKENS = 64
 """Up to this many, the base product is bound by memory, and leaves LoRA the most room."""
 _FEWEST_TOKENS = 32
 """With more, the jobs of a finely split shrink crowd out the base product."""
+_MOST_HELD_RANKS = 64
+"""Expand keeps this many in shared memory. More would keep programs off a multiprocessor."""
 
 # Beside the base product, the kernels must fit in the shared memory that it leaves.
 _SHRINK_BESIDE = _Shrink(step_bytes=256, warps=2, stages=5, programs=8, split_jobs=8)
@@ -75,7 +77,7 @@ _ALONE = {
     lora_items.LARGE: Tuning(_SHRINK_ALONE, _EXPAND_ALONE),
     lora_items.LARGE_MID_RANK: Tuning(_SHRINK_ALONE, _EXPAND_ALONE._replace(loop_ranks=32)),
     lora_items.LARGE_HIGH_RANK: Tuning(
-        _SHRINK_ALONE._replace(warps=4, stages=3),
+        _SHRINK_ALONE._replace(step_bytes=128, warps=4),
         _EXPAND_ALONE._replace(columns=128, loop_ranks=64),
         activate=_EXPAND_ALONE._replace(loop_ranks=64),
     ),
@@ -188,7 +190,7 @@ class LoraLauncher:
     def _expand_options(self, tuning: _Expand) -> dict[str, int | None]:
         return {
             "ROWS": self._capacity.lora_tile.rows,
-            "RANKS": self._capacity.lora_tile.ranks,
+            "RANKS": min(self._capacity.lora_tile.ranks, _MOST_HELD_RANKS),
             "LOOP_RANKS": tuning.loop_ranks,
             "COLUMNS": tuning.columns,
             "STAGES": tuning.stages,
