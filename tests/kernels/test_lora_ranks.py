@@ -4,15 +4,18 @@ import pytest
 import torch
 
 from manylora.kernels.cuda import lora_items
+from manylora.kernels.cuda.linear.launcher import LinearLauncher
 from manylora.kernels.cuda.lora.vocabulary import add_lora
-from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.cuda.quantized import packed
+from manylora.kernels.cuda.workspace import Workspace, read_device_info
 from manylora.kernels.formats import Dense
+from manylora.kernels.formats.rounding import to_groups
 from manylora.kernels.interface import Group, LinearWeights
 from manylora.kernels.table import Field
 from tests.kernels.test_kernels import BENCHES, ON_GPU, Bench
 
 RANKS = (1, 7, 8, 16, 17, 33, 64, 100, 256, 512) if ON_GPU else (1, 9, 33, 136)
-INPUTS, WIDTH = (2048, 1040) if ON_GPU else (72, 40)
+INPUTS, WIDTH = (2048, 1040) if ON_GPU else (80, 40)
 
 
 @pytest.fixture(params=BENCHES[1:])
@@ -63,6 +66,18 @@ def test_every_rank_in_one_batch(bench, tile, is_large, longest, monkeypatch):
     bench.check(activated, naive.activate(expected, "silu", True))
     moved = (expected.total() - x.float() @ weight.float().T).norm(dim=1) > 0.1
     assert moved.tolist() == [False] * 3 + [True] * sum(counts[1:])
+
+
+def test_lora_may_start_before_the_base_product(bench, monkeypatch):
+    monkeypatch.setattr(LinearLauncher, "_lora_starts_first", lambda *_: True)
+    monkeypatch.delattr(LinearLauncher, "_with_lora_beside")
+    kernels, naive = bench.kernels([2, 3], [None, adapter(bench, RANKS[-1])])
+    x = bench.random(5, INPUTS)
+    codes = to_groups(bench.random(WIDTH, INPUTS, std=INPUTS**-0.5), "int4", 16)
+    weight = packed.pack(codes, x.dtype, read_device_info(x.device))
+    ours = kernels.linear(x, LinearWeights(weight, None, 1, (WIDTH,)))
+    theirs = naive.linear(x.float(), LinearWeights(Dense(codes.values()), None, 1, (WIDTH,)))
+    bench.check(ours.total(), theirs.total())
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ SHARED_CROWD = 128
 """And one of this many may be SHARED."""
 _SHARED_ROWS = 48
 """Its adapters have this many tokens each, on average."""
+_MOSTLY_PROMPTS = 384
+"""A larger step that has a prompt is seldom full of single tokens."""
 
 FUSED_TOKENS = 4096
 """The smallest step that uses the fused product."""
@@ -116,8 +118,7 @@ def lora_tile(mode: LoraMode, tokens: int, kind: StepKind) -> LoraTile:
     """Each tile of LoRA reads its adapter anew, and pays for its empty rows."""
     if mode == LoraMode.FUSED:
         return lora.FUSED
-    is_long_prefill = kind == StepKind.PREFILL and tokens > SMALL_STEP // 2
-    if tokens > SMALL_STEP or is_long_prefill:
+    if tokens > SMALL_STEP or (kind == StepKind.PREFILL and tokens > _MOSTLY_PROMPTS):
         return lora.LARGE
     if kind == StepKind.DECODE:
         return lora.FEW_ROWS

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.linear import dense, fused_lora
-from manylora.kernels.cuda.lora.launcher import LoraLauncher
+from manylora.kernels.cuda.lora.launcher import FEW_TOKENS, FEWEST_TOKENS, LoraLauncher
 from manylora.kernels.cuda.lora_items import FEW_ROWS
 from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
@@ -55,18 +55,18 @@ class LinearLauncher:
         return self._with_lora_after(x, x_fp8, weights)
 
     def _lora_starts_first(self, weights: LinearWeights) -> bool:
-        """The longer of the two should. A graph serves every rank, so this is a guess."""
+        """Return whether LoRA is likely to outlast the base product. A graph hides the ranks."""
         capacity = self._capacity
         can_overlap = self._lora.runs_beside and self._workspace.device_info.overlaps
         if not can_overlap or capacity.mode == LoraMode.EXTRAS:
             return False
-        if capacity.tokens <= 32:
+        if capacity.tokens <= FEWEST_TOKENS:
             return True
-        if capacity.tokens <= 64:
+        if capacity.tokens <= FEW_TOKENS:
             weight = weights.weight
             return not isinstance(weight, Dense) or weight.shape.numel() < _LARGE_MATRIX
-        has_many_adapters = capacity.lora_tile == FEW_ROWS and capacity.tokens > 128
-        return has_many_adapters
+        has_many_tiles = capacity.lora_tile == FEW_ROWS and capacity.tokens > 2 * FEW_TOKENS
+        return has_many_tiles
 
     def _without_lora(
         self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights

@@ -32,7 +32,7 @@ class _Expand(NamedTuple):
     stages: int
     programs: int
     loop_ranks: int
-    """How many ranks it takes at a time, where an adapter has more than it holds."""
+    """How many ranks it takes at a time, where an adapter has more than RANKS."""
     registers: int | None = None
     """A thread's most registers, where more would keep programs off a multiprocessor."""
 
@@ -44,9 +44,9 @@ class Tuning(NamedTuple):
     """For expand with an activation, where that needs other settings."""
 
 
-_FEW_TOKENS = 64
+FEW_TOKENS = 64
 """Up to this many, the base product is bound by memory, and leaves LoRA the most room."""
-_FEWEST_TOKENS = 32
+FEWEST_TOKENS = 32
 """With more, the jobs of a finely split shrink crowd out the base product."""
 _MOST_HELD_RANKS = 64
 """Expand keeps this many in shared memory. More would keep programs off a multiprocessor."""
@@ -206,9 +206,9 @@ class LoraLauncher:
 
 def _choose_tuning(capacity: Capacity, runs_beside: bool) -> Tuning:
     tile = capacity.lora_tile
-    if tile == lora_items.FEW_ROWS and capacity.tokens <= _FEWEST_TOKENS:
+    if tile == lora_items.FEW_ROWS and capacity.tokens <= FEWEST_TOKENS:
         return _BESIDE_FEWEST_TOKENS
-    if tile == lora_items.FEW_ROWS and capacity.tokens <= _FEW_TOKENS:
+    if tile == lora_items.FEW_ROWS and capacity.tokens <= FEW_TOKENS:
         return _BESIDE_FEW_TOKENS
     if tile in _BESIDE and (runs_beside or tile not in _ALONE):
         return _BESIDE[tile]

@@ -203,8 +203,8 @@ def expand(
                         if ADD:
                             update = _plus(base, update, y)
                         tl.store(target + n, update, mask)
-                # With ADD, a site that the adapter leaves alone is skipped. Without, it gets zeros.
-                elif rank + scale + bias >= ADD:
+                # Without ADD, a site that the adapter leaves alone still needs its zeros.
+                elif not ADD or rank + scale + bias > 0:
                     hs = _load_h(h, real, 0, rank, RANKS)
                     for block in tl.range(start, end, num_stages=STAGES):
                         n = block * COLUMNS + columns

@@ -24,7 +24,7 @@ _PROMPT_TOKENS = 16
 _LARGE_ROWS = 128
 """The tokens in a tile of a large step's products with kv_b_proj."""
 _FEWEST_FUSED = 64
-"""Those add an adapter's LoRA themselves if it has this many tokens, and so fills its tiles."""
+"""A large step's products add the LoRA of an adapter that has this many tokens."""
 _LORA_ROWS = 16
 """The tokens in a tile of the other adapters."""
 _SPARE_TILES = 16
@@ -44,7 +44,7 @@ def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Til
         prefill = Tile(64, 64, 8, 2)
         if layer.heads > 32:
             return prefill, prefill
-        return Tile(padded(layer.heads), 64, 8, 5), prefill  # two of them fetch the pages' numbers
+        return Tile(padded(layer.heads), 64, 8, 5), prefill  # two stages fetch the page numbers
     return Tile(min(padded(layer.heads), 32), 32, 8, 2), Tile(32, 32, 8, 2)
 
 
@@ -106,17 +106,17 @@ def _list_tiles(spans: Spans, is_large: bool) -> tuple[heads.AdapterTile, heads.
         [each.start if each and each.layout.rank else 0 for each, _, _ in spans.groups]
     )
     bounds = spans.bounds[[0, *(stop for _, _, stop in spans.groups)]]
-    tokens = bounds[:-1]
+    firsts = bounds[:-1]
     sizes = np.diff(bounds)
     is_fused = (sizes >= _FEWEST_FUSED) & is_large
     is_apart = ~is_fused & (adapters != 0)
-    lora_tiles = _cut(tokens[is_apart], sizes[is_apart], adapters[is_apart], _LORA_ROWS)
+    lora_tiles = _cut(firsts[is_apart], sizes[is_apart], adapters[is_apart], _LORA_ROWS)
 
     # Neighbours with no LoRA to add here share their tiles.
     fused = np.where(is_fused, adapters, 0)
     is_first = (np.diff(fused, prepend=-1) != 0) & is_large
-    sizes = np.diff(tokens[is_first], append=bounds[-1])
-    return _cut(tokens[is_first], sizes, fused[is_first], _LARGE_ROWS), lora_tiles
+    sizes = np.diff(firsts[is_first], append=bounds[-1])
+    return _cut(firsts[is_first], sizes, fused[is_first], _LARGE_ROWS), lora_tiles
 
 
 def _cut(
