@@ -74,7 +74,8 @@ def test_what_the_device_cannot_measure_is_read_from_the_files(tiny_llama, dora)
 @pytest.mark.gpu
 def test_a_served_adapter_matches_peft(tiny_llama, tmp_path, monkeypatch):
     save_adapter(tiny_llama, tmp_path / "dora", **ALL)
-    with Driver(tiny_llama, dtype="float32", enforce_eager=True, max_num_seqs=2) as driver:
+    sizes = {"max_num_seqs": 2, "kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24}
+    with Driver(tiny_llama, dtype="float32", enforce_eager=True, **sizes) as driver:
         monkeypatch.setattr("manylora.adapters.tensors.matrices.base_weight", None)
         [answer] = driver.generate([(random_prompt(20, 0), driver.load(tmp_path / "dora"))])
     assert answer.gap(reference_model(tiny_llama, tmp_path / "dora")) < 1e-3
