@@ -35,6 +35,13 @@ def sessions_for(subjects, names, *peers):
     return plan_sessions(workloads, subjects, peers, baseline=True, peer_baseline=True, settings={})
 
 
+def test_an_engine_that_rounds_to_fp8_has_that_limit(subjects):
+    on_gpu = {name: replace(subject, device="cuda") for name, subject in subjects.items()}
+    options = {"baseline": False, "peer_baseline": False, "settings": {"quantization": "fp8"}}
+    plan = plan_sessions([WORKLOADS["mixed"]], on_gpu, ["vllm"], **options)
+    assert [session.subject.is_fp8 for session in plan] == [True, False, False]
+
+
 def test_each_system_gets_only_its_own_settings(subjects):
     changes = {"settings": {"seed": 1}, "vllm_settings": {"seed": 2}}
     plan = plan_sessions(

@@ -1,7 +1,7 @@
 """Which engines a run needs, how each is sized, and which of them start side by side."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from manylora.bench.subject import Subject
@@ -133,14 +133,16 @@ def plan_sessions(
     sessions: dict[tuple, Session] = {}
     changes = {OURS: settings, VLLM: vllm_settings, LLAMA_CPP: {"url": llama_cpp_url}}
     for family in (OURS, *peers):
+        own_settings = changes.get(family) or {}
         for workload in workloads:
+            subject = subjects[workload.model]
+            if own_settings.get("quantization") == "fp8" and subject.device != "cpu":
+                subject = replace(subject, is_fp8=True)
             for name, batch in workload.cases(
                 baseline and (family == OURS or peer_baseline)
             ).items():
                 for system, *kind in _engines(family, workload, batch):
-                    blank = Session(
-                        system, subjects[workload.model], settings=changes.get(family) or {}
-                    )
+                    blank = Session(system, subject, settings=own_settings)
                     sessions.setdefault((system, workload.model, *kind), blank).cases.append(
                         WorkloadCase(workload, name, batch)
                     )
