@@ -269,7 +269,9 @@ JOBS = {
     "json": lambda folder: train_chat(
         "json", folder, 400, target_modules=["o_proj"], layers_to_transform=list(range(6, 30))
     ),
-    "sql": lambda folder: train_chat("sql", folder, 400, target_modules=["v_proj"]),
+    "sql": lambda folder: train_chat(
+        "sql", folder, 400, target_modules=["v_proj"], layers_to_transform=list(range(6, 30))
+    ),
     "current": train_reranker,
 }
 
