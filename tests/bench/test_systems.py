@@ -137,6 +137,7 @@ def test_churn_has_room_for_its_share_of_adapters_and_no_more(tmp_path):
     assert held == pytest.approx(system.subject.adapter_bytes(batch.loaded[:2]), rel=0.01)
 
 
+@pytest.mark.slow
 def test_gaps_are_taken_with_and_without_loads(tmp_path):
     with running("loading", "tiny", tmp_path, limits=(2, 8, 100)) as (system, worker):
         figures = time_gaps(worker, worker.session.cases[-1].batch, 1)

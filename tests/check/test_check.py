@@ -136,6 +136,7 @@ def test_a_decoder_as_embedder_and_classifier(base, rslora, tmp_path):
     assert len(report["labels"]) == 3 and report["gaps"]["base"] is None
 
 
+@pytest.mark.slow
 def test_cross_encoder_here_and_on_a_server(tmp_path):
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
     for seed, name in enumerate(["legal", "retail"]):

@@ -22,9 +22,8 @@ mounts = pytest.mark.skipif(not has_namespaces(), reason="it mounts a small disk
 @pytest.mark.parametrize(
     ("name", "marks"),
     [
-        pytest.param("two_nodes", "not slow", marks=slow),
+        pytest.param("two_nodes", "", marks=slow),
         ("evaluation", "not slow"),
-        pytest.param("two_nodes", "slow", marks=slow),
         pytest.param("evaluation", "slow", marks=slow),
         pytest.param("durability", "not slow", marks=mounts),
         pytest.param("durability", "slow", marks=[slow, mounts]),

@@ -22,6 +22,7 @@ def test_a_stall_is_counted_in_looks_and_work_is_not_one(monkeypatch):
     assert [stall.has_lasted(30) for _ in range(looks)][-1]
 
 
+@pytest.mark.slow
 def test_a_stopped_engine_fails_its_requests_and_its_health(tiny_llama):
     with serve(tiny_llama, "--hang-timeout", "3") as server, ThreadPoolExecutor() as pool:
         [engine] = [

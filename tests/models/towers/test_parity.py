@@ -129,7 +129,7 @@ def test_matches_peft(name, tmp_path):
 
 @WITHOUT_GPU
 @pytest.mark.parametrize("name", quick(DISTINCT, "qwen3-vl"))
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", quick([False, True], True))
 def test_tritons_kernels_match_peft(name, padded, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     base, folder = save_model_and_adapter(name, tmp_path)
