@@ -24,6 +24,8 @@ class _Shrink(NamedTuple):
     """The inputs are split until each multiprocessor has this many jobs."""
     splits: int = 4
     """The most ways in which they are split."""
+    registers: int | None = None
+    """A thread's most registers, where more would keep programs off a multiprocessor."""
 
 
 class _Expand(NamedTuple):
@@ -34,7 +36,6 @@ class _Expand(NamedTuple):
     loop_ranks: int
     """How many ranks it takes at a time, where an adapter has more than RANKS."""
     registers: int | None = None
-    """A thread's most registers, where more would keep programs off a multiprocessor."""
 
 
 class Tuning(NamedTuple):
@@ -54,11 +55,20 @@ _MOST_HELD_RANKS = 64
 # Beside the base product, the kernels must fit in the shared memory that it leaves.
 _SHRINK_BESIDE = _Shrink(step_bytes=256, warps=2, stages=5, programs=8, split_jobs=8)
 _EXPAND_BESIDE = _Expand(columns=128, warps=2, stages=4, programs=4, loop_ranks=16)
-_BESIDE_FEW_TOKENS = Tuning(
-    _SHRINK_BESIDE._replace(programs=4, split_jobs=4),
-    _EXPAND_BESIDE._replace(stages=3, loop_ranks=32, registers=168),
-)
-_BESIDE_FEWEST_TOKENS = Tuning(_SHRINK_BESIDE._replace(splits=8), _BESIDE_FEW_TOKENS.expand)
+_BY_MOST_TOKENS = {
+    # One adapter has to fill the GPU, so its jobs are narrow and read many ranks at once.
+    1: Tuning(
+        _SHRINK_BESIDE._replace(splits=8),
+        _EXPAND_BESIDE._replace(columns=64, programs=3, loop_ranks=64),
+    ),
+    FEWEST_TOKENS: Tuning(
+        _SHRINK_BESIDE._replace(splits=8),
+        _EXPAND_BESIDE._replace(stages=3, loop_ranks=32, registers=168),
+    ),
+    FEW_TOKENS: Tuning(_SHRINK_BESIDE._replace(programs=4, split_jobs=4), _EXPAND_BESIDE),
+}
+DECODE_SIZES = tuple(_BY_MOST_TOKENS)
+"""A small decoding step of each tuning."""
 _BESIDE = {
     lora_items.FEW_ROWS: Tuning(
         _SHRINK_BESIDE, _EXPAND_BESIDE._replace(stages=3, programs=12, registers=80)
@@ -82,7 +92,7 @@ _ALONE = {
         activate=_EXPAND_ALONE._replace(loop_ranks=64),
     ),
     lora_items.FUSED: Tuning(
-        _SHRINK_ALONE._replace(step_bytes=128, warps=4, stages=3), _EXPAND_ALONE
+        _SHRINK_ALONE._replace(step_bytes=128, warps=4, stages=3, registers=128), _EXPAND_ALONE
     ),
 }
 
@@ -137,6 +147,7 @@ class LoraLauncher:
             SPLITS=tuning.splits,
             num_warps=tuning.warps,
             num_stages=tuning.stages,
+            maxnreg=tuning.registers,
         )
 
     def expand(self, y: Tensor, scratch: Tensor, weights: LinearWeights, add: bool) -> None:
@@ -206,10 +217,9 @@ class LoraLauncher:
 
 def _choose_tuning(capacity: Capacity, runs_beside: bool) -> Tuning:
     tile = capacity.lora_tile
-    if tile == lora_items.FEW_ROWS and capacity.tokens <= FEWEST_TOKENS:
-        return _BESIDE_FEWEST_TOKENS
-    if tile == lora_items.FEW_ROWS and capacity.tokens <= FEW_TOKENS:
-        return _BESIDE_FEW_TOKENS
+    for most_tokens, tuning in _BY_MOST_TOKENS.items():
+        if tile == lora_items.FEW_ROWS and capacity.tokens <= most_tokens:
+            return tuning
     if tile in _BESIDE and (runs_beside or tile not in _ALONE):
         return _BESIDE[tile]
     return _ALONE[tile]
