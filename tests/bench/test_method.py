@@ -79,6 +79,19 @@ def test_the_shapes_have_the_sizes_of_the_real_models(subjects, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("shape", "in_layers", "in_experts"),
+    [
+        ("gemma-4-e4b", 3_972_792_320, 0),
+        ("llama-3.1-70b-fp8", 68_451_041_280, 0),
+        ("qwen3.5-35b-a3b-fp8", 1_430_077_440, 32_212_254_720),
+    ],
+)
+def test_a_shape_has_its_published_configs_parameters(shape, in_layers, in_experts, tmp_path):
+    subject = open_subject(shape, tmp_path, "cpu", "bfloat16")
+    assert (subject.layer_parameters, subject.routed.parameters) == (in_layers, in_experts)
+
+
+@pytest.mark.parametrize(
     ("name", "prefill_ms", "step_ms"), [("solo", 10.5, 3.6), ("mixed", 673, 5.34), ("long", 241, 0)]
 )
 def test_limits(subjects, name, prefill_ms, step_ms):

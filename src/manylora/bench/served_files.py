@@ -11,7 +11,8 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
-from manylora.bench.subject import SHAPES, open_subject, resolve_device, write_adapters
+from manylora.bench.shapes import SHAPES
+from manylora.bench.subject import open_subject, resolve_device, write_adapters
 from manylora.bench.suites.traffic import ADAPTERS
 from manylora.bench.vocabulary import write_tokenizer
 from manylora.errors import ConfigError

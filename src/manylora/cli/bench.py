@@ -17,7 +17,8 @@ from manylora.bench.flags import count, number
 from manylora.bench.plan import LLAMA_CPP, OURS, VLLM, VLLM_BASE
 from manylora.bench.probes.table import PROBES
 from manylora.bench.record import Recorder, load, new_record
-from manylora.bench.subject import SHAPES, resolve_device
+from manylora.bench.shapes import SHAPES
+from manylora.bench.subject import resolve_device
 from manylora.bench.suites import traffic as traffic_suite
 from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from manylora.bench.workloads import Workload

@@ -28,7 +28,8 @@ from manylora.bench.probes import noise
 from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
-from manylora.bench.subject import SHAPES, Subject, open_subject, write_adapters, write_config
+from manylora.bench.shapes import SHAPES
+from manylora.bench.subject import Subject, open_subject, write_adapters, write_config
 from manylora.bench.summary import distribution
 from manylora.bench.systems.server import start_server
 from manylora.bench.vocabulary import write_tokenizer

@@ -115,7 +115,8 @@ def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
 
 def _start(args: argparse.Namespace, scratch: Path, config: dict[str, Any]) -> "LLM":
     from manylora.api.llm import LLM
-    from manylora.bench.subject import SHAPES, write_config
+    from manylora.bench.shapes import SHAPES
+    from manylora.bench.subject import write_config
 
     model = args.model
     if args.replay and model in SHAPES:

@@ -9,6 +9,7 @@ from manylora.bench.workloads import AdapterId, Dialogue, Workload, zipf
 _LLAMA = "llama-3.1-8b"
 _QWEN = "qwen3-8b"
 _MOE = "qwen3-30b-a3b"
+_FP8_MOE = "qwen3.5-35b-a3b-fp8"
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -83,6 +84,7 @@ RANK_WORKLOADS = (
     Workload("crowd", "256 requests, 32 of rank 16", _QWEN, _short(_adapters(16, 32) * 8)),
     Workload("distinct", "256 requests, 256 of rank 8", _QWEN, _short(_adapters(8, 256))),
     Workload("small-shared", "as shared, on a small model", "qwen3-0.6b", _SHARED),
+    Workload("small-solo", "as solo, on a small model", "qwen3-0.6b", _SOLO),
 )
 """What an adapter costs away from rank 16. They run only when named."""
 _ON_EXPERTS = _long(_adapters(16, 8) * 8)
@@ -108,8 +110,17 @@ LARGE_WORKLOADS = (
         image=_PICTURE,
     ),
     Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
+    Workload("gemma4-solo", "as solo, with layers that share a cache", "gemma-4-e4b", _SOLO),
+    Workload(
+        "70b-solo",
+        "1 request after 10,000 tokens, in FP8",
+        "llama-3.1-70b-fp8",
+        _requests(_adapters(16, 1), 10_000, 64),
+    ),
     Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, _SOLO),
     MOE_MIXED,
+    Workload("fp8-moe-solo", "as moe-solo, in FP8", _FP8_MOE, _SOLO),
+    Workload("fp8-moe-mixed", "as moe-mixed, in FP8", _FP8_MOE, _ON_EXPERTS),
     Workload("glm-mixed", "as moe-mixed, with latent attention", "glm-4.7-flash", _ON_EXPERTS),
     Workload("nemotron-mixed", "as moe-mixed, with Mamba-2", "nemotron-3-nano", _ON_EXPERTS),
     Workload("qwen4-mixed", "as moe-mixed, with four streams", "qwen4-35b-a3b-fp8", _ON_EXPERTS),
