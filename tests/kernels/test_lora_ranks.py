@@ -5,7 +5,7 @@ import torch
 
 from manylora.kernels.cuda import lora_items
 from manylora.kernels.cuda.linear.launcher import LinearLauncher
-from manylora.kernels.cuda.lora.launcher import DECODE_SIZES
+from manylora.kernels.cuda.lora.launcher import TUNED_SIZES
 from manylora.kernels.cuda.lora.vocabulary import add_lora
 from manylora.kernels.cuda.quantized import packed
 from manylora.kernels.cuda.workspace import Workspace, read_device_info
@@ -70,16 +70,19 @@ def test_every_rank_in_one_batch(bench, tile, is_large, longest, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", DECODE_SIZES)
-def test_each_tuning_of_a_small_step(bench, tokens, monkeypatch):
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("tokens", TUNED_SIZES)
+def test_each_tuning_of_a_small_step(bench, tokens, has_bias, monkeypatch):
     monkeypatch.setattr("manylora.kernels.cuda.work.lora_tile", lambda *_: lora_items.FEW_ROWS)
-    ranks = RANKS[1], RANKS[-2], RANKS[-1]
-    kernels, naive = bench.kernels([tokens], [adapter(bench, *ranks)])
+    entries = adapter(bench, RANKS[1], RANKS[-2], RANKS[-1])
+    if has_bias:
+        entries[2] |= {Field.SCALE: torch.rand(WIDTH) + 0.5, Field.BIAS: torch.randn(WIDTH)}
+    kernels, naive = bench.kernels([tokens], [entries])
     x = bench.random(tokens, INPUTS)
-    zeros = x.new_zeros(3 * WIDTH, INPUTS)
-    ours = kernels.linear(x, LinearWeights(Dense(zeros), None, 1, (WIDTH,) * 3))
-    theirs = naive.linear(x.float(), LinearWeights(Dense(zeros.float()), None, 1, (WIDTH,) * 3))
-    assert theirs.total().norm(dim=1).min() > 1
+    weight = bench.random(3 * WIDTH, INPUTS, std=INPUTS**-0.5)
+    ours = kernels.linear(x, LinearWeights(Dense(weight), None, 1, (WIDTH,) * 3))
+    theirs = naive.linear(x.float(), LinearWeights(Dense(weight.float()), None, 1, (WIDTH,) * 3))
+    assert (theirs.total() - x.float() @ weight.float().T).norm(dim=1).min() > 1
     bench.check(ours.total(), theirs.total())
 
 

@@ -26,7 +26,7 @@ SHARED_CROWD = 128
 """And one of this many may be SHARED."""
 _SHARED_ROWS = 48
 """Its adapters have this many tokens each, on average."""
-_MOSTLY_PROMPTS = 384
+_MOST_MIXED_TOKENS = 384
 """A larger step that has a prompt is seldom full of single tokens."""
 
 FUSED_TOKENS = 4096
@@ -118,7 +118,7 @@ def lora_tile(mode: LoraMode, tokens: int, kind: StepKind) -> LoraTile:
     """Each tile of LoRA reads its adapter anew, and pays for its empty rows."""
     if mode == LoraMode.FUSED:
         return lora.FUSED
-    if tokens > SMALL_STEP or (kind == StepKind.PREFILL and tokens > _MOSTLY_PROMPTS):
+    if tokens > SMALL_STEP or (kind == StepKind.PREFILL and tokens > _MOST_MIXED_TOKENS):
         return lora.LARGE
     if kind == StepKind.DECODE:
         return lora.FEW_ROWS

@@ -70,7 +70,7 @@ def _pass(
 ):  # fmt: skip
     """target = source A^T B for the first RANKS ranks, in the rows `own`.
 
-    Unless `adds` is None, those keep theirs.
+    If `adds` is given, the rows that it marks are added to, not overwritten.
     """
     r = tl.arange(0, RANKS)[:, None]
     low = _shrink(source, own & (rank > 0), a + r * INPUTS, r < rank, INPUTS, STEP, STAGES).to(
@@ -101,7 +101,8 @@ def update(
     `pairs` has its expert.
     """
     job = tl.program_id(0)
-    part, lane = job % PARTS, job // PARTS % LANES
+    part = job % PARTS
+    lane = job // PARTS % LANES
     overlap.follow()
     tile = job // (PARTS * LANES)
     if counts is None:
@@ -116,7 +117,8 @@ def update(
     source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
     target = out + (pair[:, None] * PARTS + part) * WIDTH
     owners = tl.load(adapters + pair // TOP, real, 0)
-    adapter, turn = tl.max(owners), tl.zeros((), tl.int32)
+    adapter = tl.max(owners)
+    turn = tl.zeros((), tl.int32)
     while adapter > 0:
         if turn % LANES == lane:
             rank, a, b = _find_slices(arena, adapter, site + part, expert, INPUTS, WIDTH)
@@ -134,7 +136,8 @@ def update(
                         INPUTS, WIDTH, WIDE, _narrowed(STEP), _narrowed(COLUMNS), STAGES,
                     )  # fmt: skip
                     tl.debug_barrier()  # the next pass reads what other threads wrote
-        adapter, turn = _next_adapter(owners, adapter), turn + 1
+        adapter = _next_adapter(owners, adapter)
+        turn += 1
 
 
 @triton.jit(do_not_specialize=["site", "tokens"])
@@ -152,7 +155,8 @@ def shrink(
         return
     pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
     source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
-    part, r = tl.arange(0, PARTS * NARROW) // NARROW, tl.arange(0, PARTS * NARROW) % NARROW
+    part = tl.arange(0, PARTS * NARROW) // NARROW
+    r = tl.arange(0, PARTS * NARROW) % NARROW
     target = out + (pair[:, None] * PARTS + part[None, :]) * ranks + r[None, :]
     owners = tl.load(adapters + pair // TOP, real, 0)
     adapter = tl.max(owners)
@@ -160,7 +164,8 @@ def shrink(
         rank, a, _ = _find_slices(arena, adapter, site + part, expert, INPUTS, 0)
         own = (owners == adapter)[:, None]
         for low in range(0, tl.max(rank), NARROW):
-            rows, used = (a + (low + r) * INPUTS)[:, None], (low + r < rank)[:, None]
+            rows = (a + (low + r) * INPUTS)[:, None]
+            used = (low + r < rank)[:, None]
             tl.store(target + low, _shrink(source, own, rows, used, INPUTS, STEP, STAGES), own)
         adapter = _next_adapter(owners, adapter)
 

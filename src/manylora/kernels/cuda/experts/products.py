@@ -59,7 +59,8 @@ def multiply(
     source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     rows = expert.to(tl.int64) * OUTPUTS + n % WIDTH
-    total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    up = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, STEP):
         k = start + tl.arange(0, STEP)
         xs = tl.load(source + k[None, :], real[:, None] & (k < INPUTS)[None, :], 0.0)
@@ -75,10 +76,8 @@ def multiply(
             )
 
     if shrunk is not None:
-        owners, lows = (
-            tl.load(adapters + pair // TOP, real, 0),
-            shrunk + pair[:, None] * (1 + GATED) * ranks,
-        )
+        owners = tl.load(adapters + pair // TOP, real, 0)
+        lows = shrunk + pair[:, None] * (1 + GATED) * ranks
         total, up = add_expansion(
             total, up, lows, ranks, owners, arena, site, expert, n, WIDTH, GATED
         )
@@ -188,7 +187,8 @@ def multiply_packed(
     pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
     source = x + (pair // TOP if BY_TOKEN else pair) * inputs
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
-    rows, chunks = expert * OUTPUTS + n % OUTPUTS, tl.cdiv(inputs, dequantize.CHUNK)
+    rows = expert * OUTPUTS + n % OUTPUTS
+    chunks = tl.cdiv(inputs, dequantize.CHUNK)
     if WHOLE:
         total = dequantize.multiply_whole_chunks(
             source, None, real, words, scales, rows, 0, chunks, inputs, all_outputs,

@@ -50,12 +50,16 @@ def linear(
     descriptors.
     """
     outputs = width0 + width1 + width2
-    blocks, m = outputs // TILE, tl.arange(0, TILE)
+    blocks = outputs // TILE
+    m = tl.arange(0, TILE)
     for job in range(
         tl.program_id(0), load_item(counts, 0, COUNTS).tiles * blocks, tl.num_programs(0)
     ):
-        item, column = load_item(items, job // blocks, LORA), job % blocks * TILE
-        token, size, adapter = item.token, item.size, item.adapter
+        item = load_item(items, job // blocks, LORA)
+        column = job % blocks * TILE
+        token = item.token
+        size = item.size
+        adapter = item.adapter
         total = tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, inputs, STEP):
             total = tl.dot(
@@ -73,7 +77,8 @@ def linear(
             + m[None, :]
         )
         entry = find_entry(arena, adapter, site + part)
-        rank, b = tl.load(entry + RANK), find_tensor(arena, adapter, tl.load(entry + B))
+        rank = tl.load(entry + RANK)
+        b = find_tensor(arena, adapter, tl.load(entry + B))
         low_rank, padded_rank = find_low_rank(scratch, item, m)
         h = low_rank + part * padded_rank
         total = add_update(total, h, (m < size)[:, None], b, rank, width, width, n, RANKS, 1)

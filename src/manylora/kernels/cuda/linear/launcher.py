@@ -26,6 +26,8 @@ from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 
 _FUSED_PROGRAMS = 2
 """The programs on each multiprocessor, so that one multiplies while the other writes."""
+_MANY_TOKENS = 128
+"""With more, a step of short tiles reads so many adapters that LoRA outlasts the base product."""
 _LARGE_MATRIX = 2**25
 """With this many weights in 16 bits, the base product outlasts LoRA of a low rank."""
 
@@ -55,7 +57,7 @@ class LinearLauncher:
         return self._with_lora_after(x, x_fp8, weights)
 
     def _lora_starts_first(self, weights: LinearWeights) -> bool:
-        """Return whether LoRA is likely to outlast the base product. A graph hides the ranks."""
+        """Guess whether LoRA outlasts the base product. A graph cannot know the ranks."""
         capacity = self._capacity
         can_overlap = self._lora.runs_beside and self._workspace.device_info.overlaps
         if not can_overlap or capacity.mode == LoraMode.EXTRAS:
@@ -65,7 +67,7 @@ class LinearLauncher:
         if capacity.tokens <= FEW_TOKENS:
             weight = weights.weight
             return not isinstance(weight, Dense) or weight.shape.numel() < _LARGE_MATRIX
-        has_many_tiles = capacity.lora_tile == FEW_ROWS and capacity.tokens > 2 * FEW_TOKENS
+        has_many_tiles = capacity.lora_tile == FEW_ROWS and capacity.tokens > _MANY_TOKENS
         return has_many_tiles
 
     def _without_lora(

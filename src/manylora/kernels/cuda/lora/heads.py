@@ -40,21 +40,24 @@ def _times(matrix, lines, height, x, inputs):
 
 @triton.jit(do_not_specialize=["site", "outputs", "widest"])
 def _project(out, x, weight, bias, arena, adapters, site, inputs, outputs, widest):
-    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * LINES + tl.arange(0, LINES)
-    adapter, vector = tl.load(adapters + row), x + row * inputs
+    row = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * LINES + tl.arange(0, LINES)
+    adapter = tl.load(adapters + row)
+    vector = x + row * inputs
     entry = find_entry(arena, adapter, site)
-    size, rows, rank = tl.load(entry + SIZE), tl.load(entry + ROWS), tl.load(entry + RANK)
+    size = tl.load(entry + SIZE)
+    rows = tl.load(entry + ROWS)
+    rank = tl.load(entry + RANK)
     size = tl.where(size > 0, size, outputs)
     if rows > 0:
         y = _times(find_tensor(arena, adapter, rows), n, size, vector, inputs)
     else:
         y = _times(weight, n, outputs, vector, inputs)
-    scale, own_bias = tl.load(entry + SCALE), tl.load(entry + BIAS)
+    scale = tl.load(entry + SCALE)
+    own_bias = tl.load(entry + BIAS)
     y *= tl.load(find_floats(arena, adapter, scale) + n, (n < size) & (scale > 0), 1.0)
-    a, b = (
-        find_tensor(arena, adapter, tl.load(entry + A)),
-        find_tensor(arena, adapter, tl.load(entry + B)),
-    )
+    a = find_tensor(arena, adapter, tl.load(entry + A))
+    b = find_tensor(arena, adapter, tl.load(entry + B))
     for low in range(0, rank, LINES):
         r = low + tl.arange(0, LINES)
         factors = tl.load(

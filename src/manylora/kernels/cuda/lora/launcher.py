@@ -36,6 +36,7 @@ class _Expand(NamedTuple):
     loop_ranks: int
     """How many ranks it takes at a time, where an adapter has more than RANKS."""
     registers: int | None = None
+    """As for shrink."""
 
 
 class Tuning(NamedTuple):
@@ -56,7 +57,7 @@ _MOST_HELD_RANKS = 64
 _SHRINK_BESIDE = _Shrink(step_bytes=256, warps=2, stages=5, programs=8, split_jobs=8)
 _EXPAND_BESIDE = _Expand(columns=128, warps=2, stages=4, programs=4, loop_ranks=16)
 _BY_MOST_TOKENS = {
-    # One adapter has to fill the GPU, so its jobs are narrow and read many ranks at once.
+    # One token has to fill the GPU, so its jobs are narrow and read many ranks at once.
     1: Tuning(
         _SHRINK_BESIDE._replace(splits=8),
         _EXPAND_BESIDE._replace(columns=64, programs=3, loop_ranks=64),
@@ -67,8 +68,8 @@ _BY_MOST_TOKENS = {
     ),
     FEW_TOKENS: Tuning(_SHRINK_BESIDE._replace(programs=4, split_jobs=4), _EXPAND_BESIDE),
 }
-DECODE_SIZES = tuple(_BY_MOST_TOKENS)
-"""A small decoding step of each tuning."""
+TUNED_SIZES = tuple(_BY_MOST_TOKENS)
+"""Decoding steps of these sizes use each of those tunings."""
 _BESIDE = {
     lora_items.FEW_ROWS: Tuning(
         _SHRINK_BESIDE, _EXPAND_BESIDE._replace(stages=3, programs=12, registers=80)
@@ -217,9 +218,10 @@ class LoraLauncher:
 
 def _choose_tuning(capacity: Capacity, runs_beside: bool) -> Tuning:
     tile = capacity.lora_tile
-    for most_tokens, tuning in _BY_MOST_TOKENS.items():
-        if tile == lora_items.FEW_ROWS and capacity.tokens <= most_tokens:
-            return tuning
+    if tile == lora_items.FEW_ROWS:
+        for most_tokens, tuning in _BY_MOST_TOKENS.items():
+            if capacity.tokens <= most_tokens:
+                return tuning
     if tile in _BESIDE and (runs_beside or tile not in _ALONE):
         return _BESIDE[tile]
     return _ALONE[tile]

@@ -17,7 +17,7 @@ from torch import Tensor
 from manylora.kernels.cuda import experts, tiling, workspace
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.lora import heads, vocabulary
-from manylora.kernels.cuda.lora.launcher import DECODE_SIZES
+from manylora.kernels.cuda.lora.launcher import TUNED_SIZES
 from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.sampling.logprob_stats import logprob_stats
 from manylora.kernels.cuda.sampling.masks import mask
@@ -251,7 +251,7 @@ class GpuBackend:
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (*unfused_sizes, *expert_sizes)
             prefills = steps.capacities(mode, sizes, StepKind.PREFILL)
-            decodes = steps.capacities(mode, (*DECODE_SIZES, SHARED_CROWD), StepKind.DECODE)
+            decodes = steps.capacities(mode, (*TUNED_SIZES, SHARED_CROWD), StepKind.DECODE)
             decodes += steps.capacities(mode, (SHARED_CROWD,), StepKind.SHARED)
             decodes += steps.capacities(mode, graphs.VERIFY_SIZES, StepKind.VERIFY)
             for capacity in prefills + steps.capacities_by_rank(mode) + decodes:
