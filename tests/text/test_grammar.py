@@ -204,6 +204,15 @@ def test_the_process_keeps_no_parser_of_a_finished_sequence(real):
     matchers.close()
 
 
+def test_masks_stay_right_as_the_batch_grows_and_shrinks(real, matchers):
+    tokenizer = real("byte-level")[1].tokenizer
+    for size in 1, 7, 2, 40, 3:
+        digits = [str((size + row) % 10) for row in range(size)]
+        grammars = [compile_grammar(tokenizer, "regex", digit) for digit in digits]
+        batch = [matchers.start(grammar, SIZE, STOPS) for grammar in grammars]
+        assert allowed(batch) == [set(tokens) for tokens in tokenizer.encode(digits)]
+
+
 def test_a_resumed_answer_is_followed_and_checked_before_its_first_mask(real, matchers):
     tokenizer = real("byte-level")[1].tokenizer
     [[one], [two], [three]] = tokenizer.encode(["1", "2", "3"])

@@ -5,10 +5,12 @@ the engine's process that would stop every stream.
 """
 
 import json
+import math
+import mmap
 import os
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -78,17 +80,37 @@ class _Prepare(NamedTuple):
     tokens: list[int]
 
 
+class _SharedMasks:
+    """A file that both ends map. A step's masks are megabytes, which a socket copies slowly."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._words = np.empty(0, np.int32)
+        weakref.finalize(self, os.close, descriptor)
+
+    def view(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Both ends ask for the same shapes in turn, so they agree on the file's size."""
+        count = math.prod(shape)
+        if count > len(self._words):
+            size = 2 * count * self._words.itemsize
+            os.ftruncate(self._descriptor, size)
+            self._words = np.frombuffer(mmap.mmap(self._descriptor, size), np.int32)
+        return self._words[:count].reshape(shape)
+
+
 class ParserProcess:
     """The engine's end. Parsers and templates are numbers that the caller chooses."""
 
     def __init__(self, folder: str, vocab_size: int) -> None:
         self._process, self._connection = start_module(__name__)
         self._connection.send((folder, vocab_size))
-        self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
+        with tempfile.TemporaryFile() as file:
+            send_handle(self._connection, file.fileno(), self._process.pid)
+            self._masks = _SharedMasks(os.dup(file.fileno()))
         self._lock = threading.Lock()
         self._table: TokenTable | str | None = None
         self._freed: deque[int] = deque()
-        self.close = weakref.finalize(self, _stop, self._process, self._connection, self._socket)
+        self.close = weakref.finalize(self, _stop, self._process, self._connection)
 
     @property
     def is_alive(self) -> bool:
@@ -130,13 +152,7 @@ class ParserProcess:
             reply = self._next_reply()
             if isinstance(reply, str):
                 return [ParserState(False, reply)] * len(masks)
-            unfilled = masks.data.cast("B")
-            while unfilled:
-                count = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
-                if not count:
-                    self._reap()
-                    return [ParserState(False, _ENDED)] * len(masks)
-                unfilled = unfilled[count:]
+            masks[:] = self._masks.view(masks.shape)
         return [ParserState(*state) for state in reply]
 
     def follow(self, advances: list[Advance], most: int) -> list[tuple[list[int], frozenset[int]]]:
@@ -186,17 +202,16 @@ def _receive(connection: Connection) -> Any:
         return _ENDED
 
 
-def _stop(process: subprocess.Popen[bytes], connection: Connection, raw: socket.socket) -> None:
+def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
     process.kill()
     process.wait()
     connection.close()
-    raw.close()
 
 
 class _Parsers:
     """The process's end."""
 
-    def __init__(self, folder: str, vocab_size: int) -> None:
+    def __init__(self, folder: str, vocab_size: int, masks: _SharedMasks) -> None:
         from llguidance import LLExecutor, LLTokenizer
 
         spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
@@ -209,6 +224,7 @@ class _Parsers:
         self._tokenizer = LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=end)
         self._separators = [self._tokenizer.tokenize_str(text) for text in _SEPARATORS]
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
+        self._masks = masks
         self._parsers: dict[int, Any] = {}
         self._copying = threading.Lock()
 
@@ -219,7 +235,6 @@ class _Parsers:
         return TokenTable(b"".join(tokens), offsets, tokenizer.eos_token)
 
     def serve(self, connection: Connection) -> None:
-        raw = socket.socket(fileno=os.dup(connection.fileno()))
         while True:
             message, freed = connection.recv()
             for number in freed:
@@ -230,9 +245,7 @@ class _Parsers:
             elif isinstance(message, _Follow):
                 connection.send([self._follow(each, message.most) for each in message.advances])
             else:
-                states, masks = self._advance(message)
-                connection.send(states)
-                raw.sendall(masks.data)
+                connection.send(self._advance(message))
 
     def _prepare(self, message: _Prepare, reply_to: Connection) -> None:
         from llguidance import LLMatcher, LLParserLimits
@@ -296,8 +309,8 @@ class _Parsers:
                 return tokens
         return []
 
-    def _advance(self, advances: list[tuple]) -> tuple[list[tuple[bool, str]], np.ndarray]:
-        from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+    def _advance(self, advances: list[tuple]) -> list[tuple[bool, str]]:
+        from llguidance.numpy import fill_next_token_bitmask_par, get_bitmask_shape
 
         parsers = []
         for number, template, tokens, draft in advances:
@@ -309,18 +322,20 @@ class _Parsers:
                 parser = parser.deep_copy()
                 parser.try_consume_tokens([token])
                 parsers.append(parser)
-        masks = allocate_token_bitmask(len(parsers), self._tokenizer.vocab_size)
+        masks = self._masks.view(get_bitmask_shape(len(parsers), self._tokenizer.vocab_size))
         rows = [(parser, row) for row, parser in enumerate(parsers)]
         fill_next_token_bitmask_par(self._executor, rows, masks)
-        return [(parser.is_accepting(), parser.get_error()) for parser in parsers], masks
+        return [(parser.is_accepting(), parser.get_error()) for parser in parsers]
 
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
     sys.setswitchinterval(1e-4)  # a thread that compiles must not keep masks waiting
     try:
+        folder, vocab_size = connection.recv()
+        masks = _SharedMasks(recv_handle(connection))
         try:
-            parsers = _Parsers(*connection.recv())
+            parsers = _Parsers(folder, vocab_size, masks)
         except (OSError, ValueError) as error:
             connection.send(str(error))
             return
