@@ -5,6 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
+from manylora.concurrency.processes import start_module
 from manylora.errors import RequestError
 from manylora.text.grammar import (
     MAX_GRAMMAR_CHARACTERS,
@@ -204,13 +205,30 @@ def test_the_process_keeps_no_parser_of_a_finished_sequence(real):
     matchers.close()
 
 
-def test_masks_stay_right_as_the_batch_grows_and_shrinks(real, matchers):
+def test_a_process_that_dies_at_its_start_is_reported(real, monkeypatch):
+    def start_dead(module):
+        process, connection = start_module(module)
+        process.kill()
+        process.wait()
+        return process, connection
+
+    monkeypatch.setattr("manylora.text.parser_process.start_module", start_dead)
+    with pytest.raises(ParserError, match="process has ended"):
+        ParserProcess(str(real("byte-level")[0]), SIZE).token_table()
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_masks_stay_right_as_the_batch_grows_and_shrinks(real, has_memfd, monkeypatch):
+    if not has_memfd:
+        monkeypatch.delattr("os.memfd_create", raising=False)
+    matchers = Matchers()
     tokenizer = real("byte-level")[1].tokenizer
     for size in 1, 7, 2, 40, 3:
         digits = [str((size + row) % 10) for row in range(size)]
         grammars = [compile_grammar(tokenizer, "regex", digit) for digit in digits]
         batch = [matchers.start(grammar, SIZE, STOPS) for grammar in grammars]
         assert allowed(batch) == [set(tokens) for tokens in tokenizer.encode(digits)]
+    matchers.close()
 
 
 def test_a_resumed_answer_is_followed_and_checked_before_its_first_mask(real, matchers):

@@ -4,8 +4,8 @@ llguidance indexes a vocabulary without letting other threads run, which takes m
 the engine's process that would stop every stream.
 """
 
+import contextlib
 import json
-import math
 import mmap
 import os
 import subprocess
@@ -18,7 +18,7 @@ from collections import deque
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,8 @@ _PARSER_LIMITS: Any = {
     "step_lexer_fuel": 2_000_000,
 }
 _MASK_THREADS = 4
+_MASK_BYTES = 2**31
+"""Room for the masks of 64 GiB of logits. Only the pages that are written take memory."""
 _SEPARATORS = ('": "', '": ', '", "', '"}', ', "', '{"', ' "', "}")
 """What JSON usually has around keys and values. A grammar also allows other spacing."""
 
@@ -80,33 +82,28 @@ class _Prepare(NamedTuple):
     tokens: list[int]
 
 
-class _SharedMasks:
-    """A file that both ends map. A step's masks are megabytes, which a socket copies slowly."""
+def _new_mask_file() -> IO[bytes]:
+    """Return a file for both ends to map. A step's masks are megabytes, too many for a socket."""
+    if hasattr(os, "memfd_create"):  # it needs no room on a disk
+        return open(os.memfd_create("masks"), "r+b")
+    return tempfile.TemporaryFile()
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._words = np.empty(0, np.int32)
-        weakref.finalize(self, os.close, descriptor)
 
-    def view(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Both ends ask for the same shapes in turn, so they agree on the file's size."""
-        count = math.prod(shape)
-        if count > len(self._words):
-            size = 2 * count * self._words.itemsize
-            os.ftruncate(self._descriptor, size)
-            self._words = np.frombuffer(mmap.mmap(self._descriptor, size), np.int32)
-        return self._words[:count].reshape(shape)
+def _map_masks(file: IO[bytes]) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(file.fileno(), _MASK_BYTES), np.int32)
 
 
 class ParserProcess:
     """The engine's end. Parsers and templates are numbers that the caller chooses."""
 
     def __init__(self, folder: str, vocab_size: int) -> None:
-        self._process, self._connection = start_module(__name__)
-        self._connection.send((folder, vocab_size))
-        with tempfile.TemporaryFile() as file:
-            send_handle(self._connection, file.fileno(), self._process.pid)
-            self._masks = _SharedMasks(os.dup(file.fileno()))
+        with _new_mask_file() as file:
+            file.truncate(_MASK_BYTES)
+            self._masks = _map_masks(file)
+            self._process, self._connection = start_module(__name__)
+            with contextlib.suppress(OSError):  # if it has ended, `token_table` reports that
+                self._connection.send((folder, vocab_size))
+                send_handle(self._connection, file.fileno(), self._process.pid)
         self._lock = threading.Lock()
         self._table: TokenTable | str | None = None
         self._freed: deque[int] = deque()
@@ -152,7 +149,7 @@ class ParserProcess:
             reply = self._next_reply()
             if isinstance(reply, str):
                 return [ParserState(False, reply)] * len(masks)
-            masks[:] = self._masks.view(masks.shape)
+            masks[:] = self._masks[: masks.size].reshape(masks.shape)
         return [ParserState(*state) for state in reply]
 
     def follow(self, advances: list[Advance], most: int) -> list[tuple[list[int], frozenset[int]]]:
@@ -211,7 +208,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
 class _Parsers:
     """The process's end."""
 
-    def __init__(self, folder: str, vocab_size: int, masks: _SharedMasks) -> None:
+    def __init__(self, folder: str, vocab_size: int, masks: np.ndarray) -> None:
         from llguidance import LLExecutor, LLTokenizer
 
         spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
@@ -322,7 +319,8 @@ class _Parsers:
                 parser = parser.deep_copy()
                 parser.try_consume_tokens([token])
                 parsers.append(parser)
-        masks = self._masks.view(get_bitmask_shape(len(parsers), self._tokenizer.vocab_size))
+        count, words = get_bitmask_shape(len(parsers), self._tokenizer.vocab_size)
+        masks = self._masks[: count * words].reshape(count, words)
         rows = [(parser, row) for row, parser in enumerate(parsers)]
         fill_next_token_bitmask_par(self._executor, rows, masks)
         return [(parser.is_accepting(), parser.get_error()) for parser in parsers]
@@ -333,7 +331,8 @@ def main() -> None:
     sys.setswitchinterval(1e-4)  # a thread that compiles must not keep masks waiting
     try:
         folder, vocab_size = connection.recv()
-        masks = _SharedMasks(recv_handle(connection))
+        with open(recv_handle(connection), "r+b") as file:
+            masks = _map_masks(file)
         try:
             parsers = _Parsers(folder, vocab_size, masks)
         except (OSError, ValueError) as error:
