@@ -268,7 +268,12 @@ class Client:
 
     def work_until_killed(self):
         victim = self.rng.choice(self.site.processes)
-        killer = threading.Timer(self.rng.uniform(0, 0.5), victim.kill)
+
+        def kill():
+            victim.kill()
+            self.kills.append(time.monotonic())  # the change under way may end much later
+
+        killer = threading.Timer(self.rng.uniform(0, 0.5), kill)
         killer.start()
         status = 200
         while status == 200 and killer.is_alive():
@@ -276,7 +281,6 @@ class Client:
             if status == 200:
                 self.check_names([name], may_fail=True)
         killer.join()
-        self.kills.append(time.monotonic())
         assert status in (200, 502, 503, None)
         victim.stop()
         victim.start()
