@@ -470,6 +470,12 @@ def test_attend(bench, name):
     )
 
 
+@pytest.mark.parametrize("name", [name for name in ATTENTIONS if "paged" not in ATTENTIONS[name]])
+def test_few_sequences_attend_with_their_splits_merged_apart(bench, name):
+    starts = [0, 140, 9000 if ON_GPU else 1200, 16]
+    check_attention(bench, [1, 3, 1, 1], starts, 0, **ATTENTIONS[name])
+
+
 @pytest.mark.parametrize("name", ["images", "images in a window"])
 def test_an_image_is_seen_across_the_cpus_blocks_of_queries(name):
     bench = Bench("cpu", torch.float32, triton=False)

@@ -28,12 +28,20 @@ _ROTATED_PAIRS = 1024
 """The pairs of values that one program of `prepare_heads` takes."""
 _FEW_SEQUENCES = 32
 """A step with no more sequences than this takes long only if their contexts are long."""
+_FEWEST_SEQUENCES = 16
+"""So few have contexts in so many splits that merging them repays a kernel of its own."""
 _MERGED_VALUES = 4096
-"""The values of partial results that a decoding program holds at once while it merges splits."""
+"""The values of partial results that a decoding program reads at once while it merges splits."""
+_MERGED_SPLITS = 16
+"""The splits that a program which only merges reads at once. A decoding one has room for half."""
+_MERGE_REGISTERS = 168
+"""With no figure, the compiler saves registers by reading one split after another."""
+_WARP_VALUES = 128
+"""The floats that a warp reads in one instruction."""
 
 
 class CudaAttention(CudaMixer):
-    """Lists the items of decoding, the tiles of longer spans, and the two lists of verifying."""
+    """Lists the items of decoding, the tiles of longer spans, those of verifying, and merges."""
 
     def __init__(self, layers: Sequence[AttentionWeights], workspace: Workspace) -> None:
         super().__init__(layers, workspace)
@@ -49,7 +57,7 @@ class CudaAttention(CudaMixer):
         unwindowed = [layer for layer in layers if layer.window is None]
         self.multiplications_per_key = 2 * sum(each.heads * each.head_size for each in unwindowed)
 
-        # Splits write partial results, and count arrivals so that the last one merges them.
+        # Splits write partial results, and count arrivals so that the last one can merge them.
         kv_heads = [layer.kv_heads for layer in layers]
         self._enough_items = cdiv(_DECODE_WAVES * device_info.processors, median_low(kv_heads))
         items = self._most_decodes(max(workspace.rows, 2 * workspace.most_verified))
@@ -65,7 +73,8 @@ class CudaAttention(CudaMixer):
             tiles = size.spans + size.tokens // self.verified_tokens
             return 0, 0, self._most_decodes(tiles), size.tokens
         prefills = size.prompts + size.tokens // self.queries if size.prompts else 0
-        return self._most_decodes(size.spans), prefills, 0, 0
+        merges = size.spans if self.workspace.paged else 0
+        return self._most_decodes(size.spans), prefills, 0, merges
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
         if spans.verifies:
@@ -77,7 +86,8 @@ class CudaAttention(CudaMixer):
             prefixes = lists.list_prefixes(spans, *self.longest_cudnn)
         decodes = lists.list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
         prefills = lists.list_prefills(spans, np.flatnonzero(~is_decoding), prefixes, self.queries)
-        return MixerWork((decodes, prefills, NO_ITEMS, NO_ITEMS), host_plan=prefixes)
+        merges = lists.list_merges(decodes)
+        return MixerWork((decodes, prefills, NO_ITEMS, merges), host_plan=prefixes)
 
     def operations(self, step: MixerStep) -> "AttentionLauncher":
         return AttentionLauncher(self, step)
@@ -204,13 +214,17 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
         tiles = self._mixer.tiles[weights.head_size]
         tile = tiles.decode if self._step.tokens > _FEW_SEQUENCES else tiles.long_decode
         group = next_power_of_2(weights.heads // weights.kv_heads)
+        values = group * padded(weights.head_size)
+        merges_apart = self._step.tokens <= _FEWEST_SEQUENCES
         self._launch(
             paged.decode,
             **shared_arguments,
             **self._split_arguments(weights, self._decodes, tile, tokens=1),
-            arrivals=self._mixer.arrivals,
-            MERGED=max(1, _MERGED_VALUES // (group * padded(weights.head_size))),
+            arrivals=None if merges_apart else self._mixer.arrivals,
+            MERGED=min(cdiv(_MERGED_VALUES, values), _MERGED_SPLITS // 2),
         )
+        if merges_apart:
+            self._merge(weights, shared_arguments)
 
     def _verify(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
         tile = self._mixer.tiles[weights.head_size].short_prefill._replace(queries=16)
@@ -218,15 +232,20 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
         arguments = self._split_arguments(weights, self._verifies, tile, tokens)
         plane = self._mixer.partials.stride(0)
         self._launch(paged.verify, **shared_arguments, **arguments, plane=plane)
+        self._merge(weights, shared_arguments)
+
+    def _merge(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
         names = "out", "qkv", "WIDTH", "HEADS", "SIZE", "PADDED", "GATED"
         self._launch(
-            paged.merge_verified,
+            paged.merge,
             grid=(count_items(self._merges) * weights.heads,),
             **{name: shared_arguments[name] for name in names},
             items=self._merges,
             partials=self._mixer.partials,
-            plane=plane,
-            MERGED=max(1, _MERGED_VALUES // padded(weights.head_size)),
+            plane=self._mixer.partials.stride(0),
+            MERGED=_MERGED_SPLITS,
+            num_warps=cdiv(padded(weights.head_size), _WARP_VALUES),
+            maxnreg=_MERGE_REGISTERS,
         )
 
     def _split_arguments(

@@ -51,7 +51,7 @@ class VerifyItem(NamedTuple):
 
 
 class MergeItem(NamedTuple):
-    """The token at `offset` in the `splits` items of verifying that begin at `first`."""
+    """The token at `offset` in the `splits` items that begin at `first`."""
 
     token: Any
     offset: Any
@@ -84,6 +84,11 @@ def list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
         split=split,
         splits=splits[owners],
     )
+
+
+def list_merges(decodes: DecodeItem) -> MergeItem:
+    first = np.flatnonzero(decodes.split == 0)
+    return MergeItem(decodes.token[first], np.zeros_like(first), first, decodes.splits[first])
 
 
 def list_verifies(

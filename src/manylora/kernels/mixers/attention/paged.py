@@ -175,7 +175,7 @@ def decode(
 ):  # fmt: skip
     """The heads that share one KV head, over one split of a context.
 
-    The last split to finish merges them all.
+    With `arrivals`, the last split to finish merges them all. Without, that is left to `merge`.
     """
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = load_item(items, index, DECODE)
@@ -211,14 +211,15 @@ def decode(
         tl.store(own[:, None] + d, acc, (g < GROUP)[:, None])
         tl.store(own + PADDED, row_max, g < GROUP)
         tl.store(own + PADDED + 1, row_sum, g < GROUP)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
-            tl.store(arrivals + first, 0)
-            records = partials + first * GROUP * RECORD
-            _merge(
-                target, first_query, records, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED,
-                GATED, MERGED,
-            )  # fmt: skip
+        if arrivals is not None:
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
+                tl.store(arrivals + first, 0)
+                records = partials + first * GROUP * RECORD
+                merge_splits(
+                    target, first_query, records, splits, HEADS, GROUP, GROUP_PADDED, SIZE, PADDED,
+                    GATED, MERGED,
+                )  # fmt: skip
 
 
 @overlap.waits
@@ -229,7 +230,7 @@ def verify(
     PADDED: tl.constexpr, GATED: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
     GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """As `decode`, for several tokens at once, but it leaves splits to `merge_verified`.
+    """As `decode`, for several tokens at once, but it always leaves splits to `merge`.
 
     Each token has its own `plane` floats of `partials`.
     """
@@ -277,18 +278,18 @@ def verify(
 
 @overlap.waits
 @triton.jit
-def merge_verified(
+def merge(
     out, qkv, items, partials, plane,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     GATED: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
-    """One head of one token. The last split to finish would take all its tokens one by one."""
+    """One head of one token, from the splits of its context."""
     head = tl.program_id(0) % HEADS
     item = load_item(items, tl.program_id(0) // HEADS, MERGE)
     overlap.wait_then_admit()
     if item.splits > 1:
         token = item.token.to(tl.int64)
-        _merge(
+        merge_splits(
             out + (token * HEADS + head) * SIZE, qkv + token * WIDTH + head * (1 + GATED) * SIZE,
             partials + item.offset * plane + (item.first * HEADS + head) * (PADDED + 16),
             item.splits, HEADS, 1, 1, SIZE, PADDED, GATED, MERGED,
@@ -296,35 +297,35 @@ def merge_verified(
 
 
 @triton.jit
-def _merge(
+def merge_splits(
     target, first_query, partials, splits,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_PADDED: tl.constexpr, SIZE: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_PADDED: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, GATED: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
+    """Write GROUP neighbouring heads. The reads of MERGED splits are under way at once.
+
+    Each thread takes its own values through every split. A sum across threads is far slower.
+    """
     RECORD: tl.constexpr = PADDED + 16
-    g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
-    row_max, row_sum = (
-        tl.full((GROUP_PADDED,), FLOOR, tl.float32),
-        tl.zeros((GROUP_PADDED,), tl.float32),
-    )
+    g = tl.arange(0, GROUP_PADDED)[:, None]
+    d = tl.arange(0, PADDED)[None, :]
+    row_max = tl.full((GROUP_PADDED, 1), FLOOR, tl.float32)
+    row_sum = tl.zeros((GROUP_PADDED, 1), tl.float32)
     acc = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
     for first in range(0, splits, MERGED):
-        p = first + tl.arange(0, MERGED)[:, None]
-        records, real = (
-            partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD,
-            (p < splits) & (g < GROUP)[None, :],
-        )
-        # Other programs wrote these, so they must come from the shared cache.
-        maxima = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
-        sums = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
-        accs = tl.load(
-            records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg"
-        )
-        new_max = tl.maximum(row_max, tl.max(maxima, 0))
-        decay, weights = tl.exp2(row_max - new_max), tl.exp2(maxima - new_max[None, :])
-        row_sum = row_sum * decay + tl.sum(sums * weights, 0)
-        acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 0)
-        row_max = new_max
-    mask = (g < GROUP)[:, None] & (d < SIZE)[None, :]
-    queries = first_query + g[:, None] * (1 + GATED) * SIZE + d[None, :]
-    _finish(target + g[:, None] * SIZE + d[None, :], acc, row_sum, queries, mask, SIZE, GATED)
+        for offset in tl.static_range(MERGED):
+            records = partials + ((first + offset) * HEADS + g) * RECORD
+            real = (first + offset < splits) & (g < GROUP)
+            # Other programs wrote these, so they must come from the shared cache.
+            split_max = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
+            split_sum = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
+            split_acc = tl.load(records + d, real, 0.0, cache_modifier=".cg")
+            new_max = tl.maximum(row_max, split_max)
+            decay = tl.exp2(row_max - new_max)
+            weight = tl.exp2(split_max - new_max)
+            row_sum = row_sum * decay + split_sum * weight
+            acc = acc * decay + split_acc * weight
+            row_max = new_max
+    mask = (g < GROUP) & (d < SIZE)
+    queries = first_query + g * (1 + GATED) * SIZE + d if GATED else None
+    _finish(target + g * SIZE + d, acc, row_sum.reshape(GROUP_PADDED), queries, mask, SIZE, GATED)

@@ -31,6 +31,8 @@ _SPARE_TILES = 16
 """A graph has room for many more tiles than most steps list. Past these, programs loop."""
 _MERGED_SPLITS = 8
 """The splits that a program merges at once: 16 KiB of partial results."""
+_MERGE_REGISTERS = 96
+"""With no figure, the compiler saves registers by reading one split after another."""
 
 
 def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Tile]:
@@ -61,7 +63,7 @@ class CudaLatent(CudaMixer):
         # A program fills a multiprocessor, and each further split is a large partial result.
         parts = cdiv(layer.heads, self.decode_tile.queries)
         self._enough_items = cdiv(workspace.device_info.processors, parts)
-        floats = layer.heads * (layer.latent_size + paged.STATISTICS.value)
+        floats = layer.heads * (padded(layer.latent_size) + paged.STATISTICS.value)
         items = self._most_decodes(workspace.rows)
         self.partials = torch.empty(items * floats, device=workspace.arena.device)
 
@@ -218,6 +220,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
             LATENT=weights.latent_size,
             LATENT_PADDED=padded(weights.latent_size),
             SPLITS=_MERGED_SPLITS,
+            maxnreg=_MERGE_REGISTERS,
         )
 
     def _project(self, partials: tuple[Tensor, ...], weights: LatentWeights, keys: bool) -> Tensor:

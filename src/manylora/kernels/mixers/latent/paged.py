@@ -9,7 +9,7 @@ import triton.language as tl
 
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import load_item
-from manylora.kernels.mixers.attention.paged import FLOOR, LOG2_E, PAGE, VERIFY
+from manylora.kernels.mixers.attention.paged import FLOOR, LOG2_E, PAGE, VERIFY, merge_splits
 
 STATISTICS = tl.constexpr(16)
 """Floats after each head's partial result, which hold its softmax's statistics and align it."""
@@ -84,10 +84,10 @@ def attend_latents(
     if partials is None or item.splits == 1:
         tl.store(out + row[:, None] * LATENT + d, acc / total[:, None], mask)
     else:
-        record = partials + (index * HEADS + query) * (LATENT + STATISTICS)
-        tl.store(record[:, None] + d, acc, mask)
-        tl.store(record + LATENT, largest, real)
-        tl.store(record + LATENT + 1, total, real)
+        record = partials + (index * HEADS + query) * (LATENT_PADDED + STATISTICS)
+        tl.store(record[:, None] + d, acc, real[:, None])
+        tl.store(record + LATENT_PADDED, largest, real)
+        tl.store(record + LATENT_PADDED + 1, total, real)
 
 
 @overlap.waits
@@ -107,22 +107,9 @@ def merge_latents(
     if (item.split > 0) | (item.splits <= 1):
         overlap.leave()
         return
-    d = tl.arange(0, LATENT_PADDED)
-    largest = tl.full((), FLOOR, tl.float32)
-    total = tl.zeros((), tl.float32)
-    acc = tl.zeros((LATENT_PADDED,), tl.float32)
     overlap.wait()
-    for first in range(0, item.splits, SPLITS):
-        split = first + tl.arange(0, SPLITS)
-        real = split < item.splits
-        record = partials + ((index + split) * HEADS + head) * (LATENT + STATISTICS)
-        maxima = tl.load(record + LATENT, real, FLOOR)
-        sums = tl.load(record + LATENT + 1, real, 0.0)
-        accs = tl.load(record[:, None] + d[None, :], real[:, None] & (d < LATENT)[None, :], 0.0)
-        new_largest = tl.maximum(largest, tl.max(maxima))
-        decay = tl.exp2(largest - new_largest)
-        weights = tl.exp2(maxima - new_largest)
-        total = total * decay + tl.sum(sums * weights)
-        acc = acc * decay + tl.sum(accs * weights[:, None], 0)
-        largest = new_largest
-    tl.store(out + (item.token.to(tl.int64) * HEADS + head) * LATENT + d, acc / total, d < LATENT)
+    target = out + (item.token.to(tl.int64) * HEADS + head) * LATENT
+    records = partials + (index * HEADS + head) * (LATENT_PADDED + STATISTICS)
+    merge_splits(
+        target, None, records, item.splits, HEADS, 1, 1, LATENT, LATENT_PADDED, False, SPLITS
+    )

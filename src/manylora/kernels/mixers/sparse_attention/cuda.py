@@ -12,7 +12,7 @@ from manylora.kernels.cuda.work import MixerWork
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Spans
 from manylora.kernels.mixers.attention.cuda import AttentionLauncher, CudaAttention
-from manylora.kernels.mixers.attention.lists import list_verifies
+from manylora.kernels.mixers.attention.lists import list_merges, list_verifies
 from manylora.kernels.mixers.attention.tiles import padded
 from manylora.kernels.mixers.sparse_attention import SparseAttentionWeights, gathered
 
@@ -29,13 +29,13 @@ class CudaSparseAttention(CudaAttention):
                 spans, self.verified_tokens, self._enough_items, before=self._dense_tokens
             )
             return MixerWork((NO_ITEMS, NO_ITEMS, *lists))
-        return MixerWork(tuple(map(self._beginning_dense, super().list_work(spans, tokens).lists)))
+        decodes, prefills, _, _ = super().list_work(spans, tokens).lists
+        dense = self._beginning_dense(decodes)
+        return MixerWork((dense, self._beginning_dense(prefills), NO_ITEMS, list_merges(dense)))
 
-    def _beginning_dense(self, items: Any) -> tuple:
-        if items is NO_ITEMS:
-            return items
+    def _beginning_dense(self, items: Any) -> Any:
         is_dense = items.position < self._dense_tokens
-        return tuple(column[is_dense] for column in items)
+        return items._make(column[is_dense] for column in items)
 
     def operations(self, step: MixerStep) -> "SparseAttentionLauncher":
         return SparseAttentionLauncher(self, step)
