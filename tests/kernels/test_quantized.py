@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from manylora.kernels.cuda.linear import dense
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import QuantizedMatrix
@@ -122,10 +123,11 @@ def test_every_e4m3_code_decodes_without_the_type():
 
 
 @pytest.mark.parametrize("dtype", HALF if ON_GPU else [torch.float16])
-def test_dense(dtype):
+@pytest.mark.parametrize("outputs", [24, 1040 if ON_GPU else 72])
+def test_dense(outputs, dtype):
     if ON_GPU and not CARD.overlaps:
         pytest.skip("needs Hopper")
-    weight, bias = random(OUTPUTS, INPUTS).to(dtype), random(OUTPUTS).to(dtype)
+    weight, bias = random(outputs, INPUTS).to(dtype), random(outputs).to(dtype)
     for count in TOKENS[:6]:
         plan = dense.plan(
             x := random(count, INPUTS).to(dtype), weight, bias, CARD._replace(capability=90)
@@ -134,6 +136,25 @@ def test_dense(dtype):
         assert (
             error(plan.product(launch).total(), x.float() @ weight.float().T + bias) < ERROR[dtype]
         ), count
+
+
+@pytest.mark.parametrize("dtype", HALF[:1] if ON_GPU else [torch.float16])
+@pytest.mark.parametrize(("count", "covered"), [(80, 128), (160, 256)])
+def test_spare_rows_are_read_and_change_nothing(count, covered, dtype):
+    if ON_GPU and not CARD.overlaps:
+        pytest.skip("needs Hopper")
+    hopper = CARD._replace(capability=90)
+    codes = random_codes("int4", 128)
+    values = codes.values()
+    x = new_input(values.to(dtype), count, INPUTS)
+    x._base.fill_(torch.nan)
+    x.normal_()
+    plans = [dense.plan(x, values.to(dtype), None, hopper)]
+    if ON_GPU:
+        plans.append(packed.pack(codes, dtype, hopper).plan(x, None))
+    for plan in plans:
+        assert plan.arguments["x"].shape == [covered, INPUTS]
+        assert error(plan.product(launch).total(), x.float() @ values.T) < ERROR[dtype]
 
 
 def fp8_weight(in_blocks, dtype):

@@ -15,6 +15,7 @@ from manylora.kernels.cuda import experts, fused, overlap
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear.launcher import LinearLauncher
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.quantized.fp8 import (
     LONGEST_ROW,
     Fp8Activations,
@@ -142,7 +143,7 @@ class TritonKernels:
         onto: Tensor | None = None,
         scale: Tensor | None = None,
     ) -> Tensor:
-        out = torch.empty_like(partials[0])
+        out = new_input(partials[0], *partials[0].shape)
         width = out.shape[-1]
         columns = next_power_of_2(width)
         codes, scales = self._new_fp8_copy(out)
@@ -177,7 +178,7 @@ class TritonKernels:
         tokens, width = x.base.shape
         if gated:
             width //= 2
-        out = x.base.new_empty(tokens, width)
+        out = new_input(x.base, tokens, width)
         if times is None and self._linear.finish_with_activation(out, x, activation, gated):
             return out
         if times is not None and times.stride(1) != 1:

@@ -8,6 +8,7 @@ from triton import next_power_of_2
 
 from manylora.kernels.cuda import fused
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.quantized.fp8 import row_warps
 from manylora.kernels.interface import NormWeights
 
@@ -34,7 +35,7 @@ class MixerLauncher(Generic[Owner]):
 
     def _group_norm(self, x: Tensor, count: int, norm: NormWeights, **given: Any) -> Tensor:
         """The RMS norm of `count` groups in each row. `given` has the kernel's optional tensors."""
-        out = torch.empty_like(x)
+        out = new_input(x, *x.shape)
         width = x.shape[1] // count
         self._launch(
             fused.group_norm,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from manylora.kernels.cuda import overlap, tiling
+from manylora.kernels.cuda import overlap, padding, tiling
 from manylora.kernels.cuda.tiling import MatmulPlan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import DeviceInfo
 
@@ -41,7 +41,7 @@ def plan(
         x = x.clone(memory_format=torch.contiguous_format)
     tiles = tiling.choose(_TILINGS, tokens)
     arguments = {
-        "x": TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
+        "x": padding.describe(x, tiles.rows, tiles.step),
         "weight": TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step]),
         "bias": bias,
     }
@@ -58,6 +58,8 @@ def dense_product(
 ):  # fmt: skip
     """x and the weight are tensor descriptors, which give zeros beyond their edges."""
     row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
+    # Those zeros are slow, so the last tile overlaps its neighbour, and stores the same bits.
+    column = tl.maximum(0, tl.minimum(column, outputs - COLUMNS))
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     overlap.follow()
     for step in tl.range(first, stop, num_stages=STAGES):

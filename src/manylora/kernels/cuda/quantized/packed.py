@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import overlap, tiling
+from manylora.kernels.cuda.padding import describe
 from manylora.kernels.cuda.quantized.dequantize import (
     CHUNK,
     TILE,
@@ -99,7 +99,7 @@ class PackedWeight:
         is_aligned = x.shape[1] % 8 == 0 and x.data_ptr() % 16 == 0
         is_described = is_whole and is_aligned and tiles.rows >= _FEWEST_DESCRIBED_ROWS
         arguments = {
-            "x": TensorDescriptor.from_tensor(x, [tiles.rows, CHUNK.value]) if is_described else x,
+            "x": describe(x, tiles.rows, CHUNK.value) if is_described else x,
             "words": self.words,
             "scales": self.scales,
             "bias": bias,

@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.lists import NO_ITEMS
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
 from manylora.kernels.cuda.workspace import Workspace
@@ -153,7 +154,7 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
 
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
         """Spans of several tokens go to the prefill kernel, and single tokens to decoding's."""
-        out = heads.new_empty(len(heads), weights.heads * weights.head_size)
+        out = new_input(heads, len(heads), weights.heads * weights.head_size)
         shared_arguments = {
             "out": out,
             "qkv": heads,

@@ -6,6 +6,7 @@ from torch import Tensor
 from triton import cdiv
 
 from manylora.kernels.cuda.mixer import MixerStep, count_items
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.convolution import ConvolutionWeights, taps
@@ -28,7 +29,7 @@ class CudaConvolution(RecurrentMixer):
 class ConvolutionLauncher(RecurrentLauncher):
     def convolve(self, x: LinearOutput, weights: ConvolutionWeights) -> Tensor:
         num_taps, channels = weights.taps.shape
-        out = x.base.new_empty(len(x.base), channels)
+        out = new_input(x.base, len(x.base), channels)
         inputs = {
             "partials": partials_of(x),
             "histories": weights.history,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cuda.mixer import MixerStep, count_items
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.delta import DeltaWeights, rule
@@ -29,7 +30,7 @@ class CudaDelta(RecurrentMixer):
 class DeltaLauncher(RecurrentLauncher):
     def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
         partials = partials_of(x)
-        out = x.base.new_empty(len(x.base), weights.heads * weights.value_size)
+        out = new_input(x.base, len(x.base), weights.heads * weights.value_size)
         if count_items(self._lists.singles):
             self._decode(out, partials, weights)
         if count_items(self._lists.chunks):

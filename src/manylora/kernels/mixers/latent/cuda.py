@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.lists import divide_up, spread
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
 from manylora.kernels.cuda.workspace import Workspace
@@ -136,7 +137,7 @@ def _cut(
 class LatentLauncher(MixerLauncher[CudaLatent]):
     def store(self, compressed: LinearOutput, weights: LatentWeights) -> tuple[Tensor, Tensor]:
         tokens = len(compressed.base)
-        queries = compressed.base.new_empty(tokens, weights.query_size)
+        queries = new_input(compressed.base, tokens, weights.query_size)
         latents = weights.cache
         if latents is None:
             latents = compressed.base.new_empty(tokens, weights.latent_size + weights.rotated_size)
@@ -229,7 +230,7 @@ class LatentLauncher(MixerLauncher[CudaLatent]):
         inputs = weights.plain_size if keys else weights.latent_size
         outputs = weights.latent_size if keys else weights.value_size
         beside = weights.rotated_size if keys else 0
-        out = weights.expansion.new_empty(tokens, weights.heads * (outputs + beside))
+        out = new_input(weights.expansion, tokens, weights.heads * (outputs + beside))
         arguments = {
             "out": out,
             "partials": partials,

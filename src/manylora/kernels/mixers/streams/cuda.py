@@ -5,6 +5,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep
+from manylora.kernels.cuda.padding import new_input
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.launcher import MixerLauncher
@@ -31,7 +32,7 @@ class StreamLauncher(MixerLauncher[CudaStreams]):
 
     def activate(self, x: LinearOutput, weights: StreamWeights) -> tuple[Tensor, Tensor]:
         tokens, width = x.base.shape
-        out = x.base.new_empty(tokens, weights.rank)
+        out = new_input(x.base, tokens, weights.rank)
         shares = x.base.new_empty(tokens, weights.count, dtype=torch.float32)
         self._launch(
             gates.activate,
@@ -48,7 +49,7 @@ class StreamLauncher(MixerLauncher[CudaStreams]):
 
     def blend(self, normed: Tensor, logits: LinearOutput, weights: StreamWeights) -> Tensor:
         width = normed.shape[1] // weights.count
-        out = normed.new_empty(len(normed), width)
+        out = new_input(normed, len(normed), width)
         self._launch(
             gates.blend,
             grid=(len(out), cdiv(width, _COLUMNS)),
