@@ -471,7 +471,9 @@ def test_attend(bench, name):
 
 
 @pytest.mark.parametrize("name", [name for name in ATTENTIONS if "paged" not in ATTENTIONS[name]])
-def test_few_sequences_attend_with_their_splits_merged_apart(bench, name):
+def test_few_sequences_attend_with_their_splits_merged_apart(bench, monkeypatch, name):
+    if not ON_GPU:  # so that the interpreter's few splits take several turns too
+        monkeypatch.setattr("manylora.kernels.mixers.attention.cuda._MERGED_APART", 4)
     starts = [0, 140, 9000 if ON_GPU else 1200, 16]
     check_attention(bench, [1, 3, 1, 1], starts, 0, **ATTENTIONS[name])
 

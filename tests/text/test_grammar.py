@@ -178,6 +178,12 @@ def test_a_vocabulary_is_indexed_in_another_process_whose_death_ends_only_its_re
     assert parser_processes() <= before
 
 
+def test_a_mapping_that_is_refused_names_the_limits(monkeypatch):
+    monkeypatch.setattr("manylora.text.parser_process._MASK_BYTES", 2**62)
+    with pytest.raises(ParserError, match="ulimit -v"):
+        ParserProcess("unread", SIZE)
+
+
 def test_a_process_that_dies_while_compiling_is_gone_before_the_retry(real):
     parsers = ParserProcess(str(real("byte-level")[0]), SIZE)
     parsers.token_table()

@@ -33,7 +33,7 @@ _PARSER_LIMITS: Any = {
 }
 _MASK_THREADS = 4
 _MASK_BYTES = 2**31
-"""Room for the masks of 64 GiB of logits. Only the pages that are written take memory."""
+"""More than any step needs, at a bit for each logit. Only written pages take memory."""
 _SEPARATORS = ('": "', '": ', '", "', '"}', ', "', '{"', ' "', "}")
 """What JSON usually has around keys and values. A grammar also allows other spacing."""
 
@@ -98,8 +98,12 @@ class ParserProcess:
 
     def __init__(self, folder: str, vocab_size: int) -> None:
         with _new_mask_file() as file:
-            file.truncate(_MASK_BYTES)
-            self._masks = _map_masks(file)
+            try:
+                file.truncate(_MASK_BYTES)
+                self._masks = _map_masks(file)
+            except OSError as error:
+                cure = "Raise the server's `ulimit -f` and `ulimit -v`"
+                raise ParserError(f"its masks need a 2 GiB mapping ({error}). {cure}") from None
             self._process, self._connection = start_module(__name__)
             with contextlib.suppress(OSError):  # if it has ended, `token_table` reports that
                 self._connection.send((folder, vocab_size))

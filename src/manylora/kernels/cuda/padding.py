@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from manylora.kernels.cuda.lists import divide_up
 
 _TALLEST_TILE = 128
+"""The most rows in any tiling of `dense` and `packed`."""
 
 
 def new_input(like: Tensor, tokens: int, *sizes: int) -> Tensor:

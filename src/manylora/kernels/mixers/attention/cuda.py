@@ -23,26 +23,26 @@ from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 
 _DECODE_WAVES = 4
 """Contexts are split until each multiprocessor has about this many programs of decoding."""
-_STATISTICS = 16
-"""Floats after each head's partial result, which hold its softmax's statistics and align it."""
 _ROTATED_PAIRS = 1024
 """The pairs of values that one program of `prepare_heads` takes."""
 _FEW_SEQUENCES = 32
 """A step with no more sequences than this takes long only if their contexts are long."""
-_FEWEST_SEQUENCES = 16
-"""So few have contexts in so many splits that merging them repays a kernel of its own."""
+_MOST_TOKENS_MERGED_APART = 16
+"""Up to this many, contexts have so many splits that a separate kernel merges them faster."""
 _MERGED_VALUES = 4096
 """The values of partial results that a decoding program reads at once while it merges splits."""
-_MERGED_SPLITS = 16
-"""The splits that a program which only merges reads at once. A decoding one has room for half."""
+_MERGED_INSIDE = 8
+"""The most splits that it reads at once."""
+_MERGED_APART = 16
+"""The same in the separate kernel."""
 _MERGE_REGISTERS = 168
-"""With no figure, the compiler saves registers by reading one split after another."""
+"""A thread's most registers. Left to itself, the compiler uses few, and reads splits in turn."""
 _WARP_VALUES = 128
 """The floats that a warp reads in one instruction."""
 
 
 class CudaAttention(CudaMixer):
-    """Lists the items of decoding, the tiles of longer spans, those of verifying, and merges."""
+    """Lists the items of decoding, of longer spans, of verifying and of merging."""
 
     def __init__(self, layers: Sequence[AttentionWeights], workspace: Workspace) -> None:
         super().__init__(layers, workspace)
@@ -62,7 +62,8 @@ class CudaAttention(CudaMixer):
         kv_heads = [layer.kv_heads for layer in layers]
         self._enough_items = cdiv(_DECODE_WAVES * device_info.processors, median_low(kv_heads))
         items = self._most_decodes(max(workspace.rows, 2 * workspace.most_verified))
-        floats = max(layer.heads * (padded(layer.head_size) + _STATISTICS) for layer in layers)
+        statistics = paged.STATISTICS.value
+        floats = max(layer.heads * (padded(layer.head_size) + statistics) for layer in layers)
         self.verified_tokens = min(map(self._tokens_in_tile, layers))
         """The tokens in an item of verifying."""
         planes = self.verified_tokens if workspace.most_verified else 1
@@ -216,13 +217,13 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
         tile = tiles.decode if self._step.tokens > _FEW_SEQUENCES else tiles.long_decode
         group = next_power_of_2(weights.heads // weights.kv_heads)
         values = group * padded(weights.head_size)
-        merges_apart = self._step.tokens <= _FEWEST_SEQUENCES
+        merges_apart = self._step.tokens <= _MOST_TOKENS_MERGED_APART
         self._launch(
             paged.decode,
             **shared_arguments,
             **self._split_arguments(weights, self._decodes, tile, tokens=1),
             arrivals=None if merges_apart else self._mixer.arrivals,
-            MERGED=min(cdiv(_MERGED_VALUES, values), _MERGED_SPLITS // 2),
+            MERGED=min(cdiv(_MERGED_VALUES, values), _MERGED_INSIDE),
         )
         if merges_apart:
             self._merge(weights, shared_arguments)
@@ -244,7 +245,7 @@ class AttentionLauncher(MixerLauncher[CudaAttention]):
             items=self._merges,
             partials=self._mixer.partials,
             plane=self._mixer.partials.stride(0),
-            MERGED=_MERGED_SPLITS,
+            MERGED=_MERGED_APART,
             num_warps=cdiv(padded(weights.head_size), _WARP_VALUES),
             maxnreg=_MERGE_REGISTERS,
         )

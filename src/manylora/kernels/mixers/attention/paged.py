@@ -164,6 +164,10 @@ def prefill(
     _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
 
 
+STATISTICS = tl.constexpr(16)
+"""Floats after each head's partial result, which hold its softmax's statistics and align it."""
+
+
 @overlap.waits
 @triton.jit
 def decode(
@@ -205,7 +209,7 @@ def decode(
     if splits == 1:
         _finish(target + g[:, None] * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
     else:
-        RECORD: tl.constexpr = PADDED + 16
+        RECORD: tl.constexpr = PADDED + STATISTICS
         first = (index - split) * KV_HEADS + kv_head
         own = partials + ((first + split * KV_HEADS) * GROUP + g) * RECORD
         tl.store(own[:, None] + d, acc, (g < GROUP)[:, None])
@@ -241,7 +245,7 @@ def verify(
         overlap.leave()
         return
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    RECORD: tl.constexpr = PADDED + 16
+    RECORD: tl.constexpr = PADDED + STATISTICS
     token = item.token.to(tl.int64)
     ahead = tl.arange(0, QUERIES) // GROUP_PADDED
     g = tl.arange(0, QUERIES) % GROUP_PADDED
@@ -291,7 +295,7 @@ def merge(
         token = item.token.to(tl.int64)
         merge_splits(
             out + (token * HEADS + head) * SIZE, qkv + token * WIDTH + head * (1 + GATED) * SIZE,
-            partials + item.offset * plane + (item.first * HEADS + head) * (PADDED + 16),
+            partials + item.offset * plane + (item.first * HEADS + head) * (PADDED + STATISTICS),
             item.splits, HEADS, 1, 1, SIZE, PADDED, GATED, MERGED,
         )  # fmt: skip
 
@@ -306,7 +310,7 @@ def merge_splits(
 
     Each thread takes its own values through every split. A sum across threads is far slower.
     """
-    RECORD: tl.constexpr = PADDED + 16
+    RECORD: tl.constexpr = PADDED + STATISTICS
     g = tl.arange(0, GROUP_PADDED)[:, None]
     d = tl.arange(0, PADDED)[None, :]
     row_max = tl.full((GROUP_PADDED, 1), FLOOR, tl.float32)

@@ -33,7 +33,7 @@ _SPARE_TILES = 16
 _MERGED_SPLITS = 8
 """The splits that a program merges at once: 16 KiB of partial results."""
 _MERGE_REGISTERS = 96
-"""With no figure, the compiler saves registers by reading one split after another."""
+"""A thread's most registers. Left to itself, the compiler uses few, and reads splits in turn."""
 
 
 def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Tile]:

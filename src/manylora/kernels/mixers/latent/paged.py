@@ -9,10 +9,14 @@ import triton.language as tl
 
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import load_item
-from manylora.kernels.mixers.attention.paged import FLOOR, LOG2_E, PAGE, VERIFY, merge_splits
-
-STATISTICS = tl.constexpr(16)
-"""Floats after each head's partial result, which hold its softmax's statistics and align it."""
+from manylora.kernels.mixers.attention.paged import (
+    FLOOR,
+    LOG2_E,
+    PAGE,
+    STATISTICS,
+    VERIFY,
+    merge_splits,
+)
 
 
 @overlap.waits
@@ -98,7 +102,7 @@ def merge_latents(
 ):  # fmt: skip
     """One head of one token, from the splits of its context, SPLITS at a time.
 
-    They are too large for the last split's program to merge alone, as in plain attention.
+    They are too large for the last split's program to merge alone.
     """
     head = tl.program_id(0) % HEADS
     index = tl.program_id(0) // HEADS
@@ -111,5 +115,6 @@ def merge_latents(
     target = out + (item.token.to(tl.int64) * HEADS + head) * LATENT
     records = partials + (index * HEADS + head) * (LATENT_PADDED + STATISTICS)
     merge_splits(
-        target, None, records, item.splits, HEADS, 1, 1, LATENT, LATENT_PADDED, False, SPLITS
-    )
+        target, first_query=None, partials=records, splits=item.splits, HEADS=HEADS, GROUP=1,
+        GROUP_PADDED=1, SIZE=LATENT, PADDED=LATENT_PADDED, GATED=False, MERGED=SPLITS,
+    )  # fmt: skip
