@@ -28,13 +28,13 @@ _ROTATED_PAIRS = 1024
 _FEW_SEQUENCES = 32
 """A step with no more sequences than this takes long only if their contexts are long."""
 _MOST_TOKENS_MERGED_APART = 16
-"""Up to this many, contexts have so many splits that a separate kernel merges them faster."""
+"""In so small a step, contexts have so many splits that a separate kernel merges them faster."""
 _MERGED_VALUES = 4096
 """The values of partial results that a decoding program reads at once while it merges splits."""
 _MERGED_INSIDE = 8
-"""The most splits that it reads at once."""
+"""The most splits that a decoding program reads at once."""
 _MERGED_APART = 16
-"""The same in the separate kernel."""
+"""The splits that the separate kernel reads at once."""
 _MERGE_REGISTERS = 168
 """A thread's most registers. Left to itself, the compiler uses few, and reads splits in turn."""
 _WARP_VALUES = 128
